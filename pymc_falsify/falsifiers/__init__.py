@@ -1,0 +1,25 @@
+"""Error laws, rules, kernels, and the PyMC terms."""
+
+from pymc_falsify.falsifiers.falsifier import Falsifier
+from pymc_falsify.falsifiers.likelihood import Likelihood
+from pymc_falsify.falsifiers.residuals import Residuals
+from pymc_falsify.falsifiers.rules import (
+    NMSE,
+    ErrorBH,
+    ErrorSidak,
+    LikelihoodBH,
+    LikelihoodSidak,
+)
+from pymc_falsify.falsifiers.term import Unfalsified
+
+__all__ = [
+    "NMSE",
+    "ErrorBH",
+    "ErrorSidak",
+    "Falsifier",
+    "Likelihood",
+    "LikelihoodBH",
+    "LikelihoodSidak",
+    "Residuals",
+    "Unfalsified",
+]

@@ -1,0 +1,149 @@
+"""Predictions and measurements as users have them, made into arrays of matching shape."""
+
+from typing import Any
+
+import numpy as np
+import pytensor.tensor as pt
+from pymc.pytensorf import resolve_shapes
+from pytensor.compile import SharedVariable
+from pytensor.graph.basic import Constant, Variable
+from pytensor.graph.traversal import graph_inputs
+from pytensor.raise_op import CheckAndRaise
+from pytensor.tensor.variable import TensorVariable
+
+from pymc_falsify.batching import evaluate
+from pymc_falsify.contracts import Array
+
+MAX_MEASUREMENTS = 10_000_000
+
+type Shape = tuple[int, ...]
+
+
+def as_floats(values: Any, name: str) -> Array:
+    """A float array with NaN where `values` is masked. A float array is not copied."""
+    try:
+        if isinstance(values, Variable):
+            values = evaluate(values)[0]
+        elif isinstance(values, np.ma.MaskedArray):
+            values = values.astype(float).filled(np.nan)
+        elif hasattr(values, "iloc") and np.asarray(values[:1]).dtype == object:
+            values = values.to_numpy(dtype=object, na_value=np.nan)
+        array = np.asarray(values)
+        if array.dtype.kind in "cmM":
+            raise TypeError(f"its values are {array.dtype}")
+        return array if array.dtype.kind == "f" else array.astype(float)
+    except (TypeError, ValueError) as error:
+        raise ValueError(f"{name} must be an array of real numbers: {error}") from None
+
+
+def as_measurements(observed: Any) -> Array:
+    """Checked measurements, with NaN for the missing ones."""
+    values = as_floats(observed, "observed")
+    if values.size > MAX_MEASUREMENTS:
+        raise ValueError(
+            f"observed has {values.size:,} values, and a term takes at most "
+            f"{MAX_MEASUREMENTS:,}. Thin the record, or falsify on features of it."
+        )
+    if np.isinf(values).any():
+        raise ValueError(
+            f"observed{np.argwhere(np.isinf(values))[0].tolist()} is infinite. "
+            "Write NaN for a missing measurement."
+        )
+    if np.isnan(values).all():
+        raise ValueError(
+            "observed is empty, or every measurement in it is missing (NaN): "
+            "there is nothing to test a model against."
+        )
+    return values.astype(float)
+
+
+def is_data(*variables: Variable) -> bool:
+    """Whether graphs are built from constants and `pm.Data` alone."""
+    return all(
+        isinstance(leaf, Constant)
+        or (isinstance(leaf, SharedVariable) and isinstance(leaf, TensorVariable))
+        for leaf in graph_inputs(variables)
+    )
+
+
+def match_table(prediction: Any, observed: Any) -> tuple[Array, Array, Shape]:
+    """Predictions with one leading axis of models, the measurements, and the models' own shape."""
+    table = as_floats(_in_order_of(prediction, observed), "prediction")
+    measured = as_measurements(observed)
+
+    def ends_with(array: Array, shape: Shape) -> bool:
+        return array.ndim >= len(shape) and array.shape[array.ndim - len(shape) :] == shape
+
+    if not ends_with(table, measured.shape):
+        if measured.shape[-1] == 1 and measured.ndim > 1 and ends_with(table, measured.shape[:-1]):
+            measured = measured[..., 0]
+        elif ends_with(table, (*measured.shape, 1)):
+            table = table[..., 0]
+        elif table.ndim == 0 and measured.size == 1:
+            measured = measured.reshape(())
+        else:
+            raise ValueError(
+                f"prediction has shape {table.shape}, which does not end in the shape of "
+                f"observed, {measured.shape}. Put models first and measurements last."
+            )
+    models = table.shape[: table.ndim - measured.ndim]
+    return table.reshape(-1, *measured.shape), measured, models
+
+
+def _in_order_of(prediction: Any, observed: Any) -> Any:
+    """A pandas table with its sensors in the order of `observed`, where both name the same."""
+    if not (hasattr(prediction, "iloc") and hasattr(observed, "iloc")):
+        return prediction
+    ours, theirs = prediction.axes[-1], observed.axes[-1]
+    if ours.equals(theirs) or not (ours.is_unique and set(ours) == set(theirs)):
+        return prediction
+    return prediction[theirs]
+
+
+def match_graphs(prediction: Any, observed: Any) -> tuple[TensorVariable, TensorVariable]:
+    """One model's prediction and the measurements, as float64 graphs of one shape."""
+    if not isinstance(observed, Variable):
+        # A constant, because PyMC would impute the NaNs of an array.
+        observed = pt.constant(as_measurements(observed))
+    elif is_data(observed):
+        as_measurements(observed)
+    if hasattr(prediction, "__array__") and not isinstance(prediction, Variable):
+        prediction = as_floats(prediction, "prediction")
+    prediction = pt.as_tensor_variable(prediction).astype("float64")
+    observed = observed.astype("float64")
+    ours, theirs = known_shape(prediction), known_shape(observed)
+    mismatch = (
+        f"The prediction has shape {ours} but observed has shape {theirs}. "
+        "Predict one value for each measurement."
+    )
+    if prediction.ndim == 0 and observed.ndim:
+        return pt.broadcast_to(prediction, observed.shape), observed
+    if prediction.ndim == observed.ndim + 1 and ours[-1] == 1:
+        prediction, ours = prediction[..., 0], ours[:-1]
+    elif observed.ndim == prediction.ndim + 1 and theirs[-1] == 1:
+        theirs = theirs[:-1]
+        column = observed
+        observed = pt.constant(column.data[..., 0]) if hasattr(column, "data") else column[..., 0]
+    if len(ours) != len(theirs) or any(
+        a != b for a, b in zip(ours, theirs, strict=True) if None not in (a, b)
+    ):
+        raise ValueError(mismatch)
+    return prediction, observed
+
+
+def with_shape_of(prediction: TensorVariable, observed: TensorVariable) -> TensorVariable:
+    """`prediction`, checked at run time where `pm.set_data` can change either shape."""
+    if prediction.type.shape == observed.type.shape and None not in observed.type.shape:
+        return prediction
+    check = CheckAndRaise(
+        ValueError, "The prediction and observed differ in shape. Give both the new size."
+    )
+    return check(prediction, pt.eq(prediction.shape, observed.shape).all())
+
+
+def known_shape(variable: TensorVariable) -> tuple[int | None, ...]:
+    """The shape under the present `pm.Data`, with None where only a run could tell."""
+    if None not in variable.type.shape:
+        return variable.type.shape
+    lengths = resolve_shapes(list(variable.shape))
+    return tuple(int(evaluate(length)[0]) if is_data(length) else None for length in lengths)

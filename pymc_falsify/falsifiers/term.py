@@ -1,0 +1,177 @@
+"""What every term shares: an error law, and the ways into a PyMC model."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from copy import copy
+from typing import Any, Self
+
+import pymc as pm
+import pytensor.tensor as pt
+from pytensor.graph.basic import Variable
+from pytensor.graph.traversal import graph_inputs
+
+from pymc_falsify.batching import evaluate
+from pymc_falsify.contracts import mark_term
+from pymc_falsify.falsifiers.arrays import is_data, known_shape, match_graphs, with_shape_of
+from pymc_falsify.falsifiers.distributions import as_law
+from pymc_falsify.falsifiers.laws import ErrorLaw, Graph
+
+
+class Scorer(ABC):
+    """The part of `contracts.Rule` that falsifiers and the exact likelihood have in common."""
+
+    exact = False
+
+    def __init__(self, errors: Any) -> None:
+        self.errors: ErrorLaw = as_law(errors)
+
+    @property
+    def inputs(self) -> tuple[Graph, ...]:
+        return self.errors.inputs
+
+    def bind(self, inputs: Sequence[Graph]) -> Self:
+        """The same rule over other `inputs`."""
+        rule = copy(self)
+        rule.errors = self.errors.bind(inputs)
+        return rule
+
+    def logp(self, prediction: Any, observed: Any) -> Graph:
+        """The log of the term, for `pm.Potential`.
+
+        Parameters
+        ----------
+        prediction : tensor_like
+            One model's prediction of each measurement.
+        observed : array_like or pm.Data
+            The measurements, with NaN for the missing ones.
+        """
+        return self.marked(*self.matched(prediction, observed))
+
+    def __call__(self, epsilon: Any, observed: Any, simulated: Any) -> Graph:
+        """The term as the `distance` of a `pm.Simulator`."""
+        if all(_is_placeholder(value) for value in (epsilon, observed, simulated)):
+            # PyMC tries a distance on these, and silently wraps one that raises in a Python Op.
+            return (simulated - observed).sum()
+        epsilon, observed = pt.as_tensor_variable(epsilon), pt.as_tensor_variable(observed)
+        if not is_data(epsilon) or (evaluate(epsilon)[0] != 1).any():
+            raise ValueError(
+                f"{type(self).__name__} sets its own scale, so leave pm.Simulator's epsilon at 1."
+            )
+        if any("_unobserved" in (leaf.name or "") for leaf in graph_inputs([observed])):
+            raise ValueError(
+                "pm.Simulator splits data with missing values in two, and would apply the term "
+                "to each part. Pass observed=pytensor.tensor.constant(data), NaN included."
+            )
+        if not is_data(*self.inputs):
+            raise ValueError(
+                "pm.Simulator cannot pass a free variable to its distance. Fix the errors, or "
+                "use pf.Unfalsified with a deterministic prediction."
+            )
+        return self.logp(simulated, observed)
+
+    def matched(self, prediction: Any, observed: Any) -> tuple[Graph, Graph]:
+        """Both as graphs, checked against each other and against the errors."""
+        prediction, observed = match_graphs(prediction, observed)
+        if is_data(observed):
+            self.check(evaluate(observed)[0])
+        elif None not in (shape := known_shape(observed)):
+            self.errors.check_fits(shape)  # type: ignore[arg-type]
+        return prediction, observed
+
+    def check(self, observed: Any) -> None:
+        """Raise if this term cannot score these measurements."""
+        self.errors.check_fits(observed.shape)
+
+    def marked(self, prediction: Graph, observed: Graph) -> Graph:
+        """The log term of matched graphs, labelled for the sampler."""
+        prediction = with_shape_of(prediction, observed)
+        value = self.log_term(prediction, observed)
+        return mark_term(self, value, prediction, observed)  # type: ignore[arg-type]
+
+    @abstractmethod
+    def log_term(self, prediction: Graph, observed: Graph) -> Graph:
+        """The log term of matched graphs."""
+
+    def draw(self, prediction: Graph, observed: Graph) -> Graph:
+        """A random set of measurements: the prediction minus an error."""
+        return prediction - self.errors.given(prediction, observed).draw(prediction.shape)
+
+
+def _is_placeholder(value: Any) -> bool:
+    return isinstance(value, Variable) and value.owner is None and not is_data(value)
+
+
+def Unfalsified(
+    name: str,
+    prediction: Any,
+    falsifier: Scorer,
+    observed: Any = None,
+    dims: str | Sequence[str] | None = None,
+) -> Graph:
+    """Add a falsifier's term to the current model, as an observed variable.
+
+    A predictive draw of the variable is the prediction minus a random error.
+
+    Parameters
+    ----------
+    name : str
+        The variable's name.
+    prediction : tensor_like
+        The model's prediction of each measurement, or one number for all of them.
+    falsifier : Falsifier or Likelihood
+        The rule, such as `ErrorSidak(0.1)`.
+    observed : array_like or pm.Data
+        The measurements. NaN or masked ones are missing, and are not imputed.
+    dims : str or sequence of str, optional
+        The model's dimensions along which the measurements lie.
+
+    Examples
+    --------
+    >>> with pm.Model():
+    ...     k = pm.Uniform("k", 0, 10)
+    ...     y = pf.Unfalsified("y", k * [1, 2], pf.ErrorSidak(0.1), observed=[2.9, 6.1])
+    """
+    if not isinstance(falsifier, Scorer):
+        raise TypeError(
+            f"falsifier must be a rule with its errors, such as pf.ErrorSidak(0.1), not "
+            f"{falsifier!r}. The order is Unfalsified(name, prediction, falsifier, observed=...)."
+        )
+    if observed is None:
+        raise TypeError(f"Unfalsified({name!r}, ...) needs the measurements: pass observed=.")
+    prediction, observed = falsifier.matched(prediction, observed)
+    if dims is not None:
+        _check_dims((dims,) if isinstance(dims, str) else tuple(dims), observed)
+    n_inputs = len(falsifier.inputs)
+    parameters = [prediction, *falsifier.inputs, *[observed] * falsifier.errors.needs_observed]
+
+    def draw(prediction: Graph, *rest: Graph) -> Graph:
+        measured = rest[n_inputs] if falsifier.errors.needs_observed else prediction
+        return falsifier.bind(rest[:n_inputs]).draw(prediction, measured)
+
+    def logp(value: Graph, prediction: Graph, *rest: Graph) -> Graph:
+        return falsifier.bind(rest[:n_inputs]).marked(prediction, value)
+
+    return pm.CustomDist(
+        name,
+        *parameters,
+        dist=draw,
+        logp=logp,
+        support_point=lambda rv, size, prediction, *rest: prediction,
+        signature=",".join(_core(p, f"p{i}") for i, p in enumerate(parameters))
+        + f"->{_core(prediction, 'p0')}",
+        class_name=type(falsifier).__name__,
+        observed=observed,
+        dims=dims,
+    )
+
+
+def _core(variable: Graph, label: str) -> str:
+    return f"({','.join(f'{label}_{axis}' for axis in range(variable.ndim))})"
+
+
+def _check_dims(dims: tuple[str, ...], observed: Graph) -> None:
+    known = pm.modelcontext(None).dim_lengths
+    if all(dim in known for dim in dims):  # PyMC names an unknown one
+        lengths = tuple(int(length) for length in evaluate(*(known[dim] for dim in dims)))
+        if lengths != (shape := known_shape(observed)):
+            raise ValueError(f"dims {dims} have lengths {lengths}, but observed has shape {shape}.")
