@@ -1,0 +1,116 @@
+"""Solve a batch: each particle goes down a ladder of methods until one finishes it."""
+
+import ctypes
+import os
+import threading
+from collections.abc import Callable
+from functools import cache
+
+import numpy as np
+
+from pymc_falsify.contracts import Array
+from pymc_falsify.ode import jit
+from pymc_falsify.ode.kernel import ARRAYS, NUMBERS, Adaptive, Method, OnGrid, Problem, write_kernel
+from pymc_falsify.ode.steppers import KUTTA4, RODAS4, TSITOURAS5
+from pymc_falsify.threads import available_cores, thread_map
+
+#: Cheapest first. The last must be adaptive, as only such a method blanks what it cannot finish.
+LADDER = (
+    Method(OnGrid, KUTTA4, allowance=4),
+    Method(OnGrid, TSITOURAS5),
+    Method(Adaptive, TSITOURAS5),
+    Method(Adaptive, RODAS4),
+)
+#: A grid with fewer points is seldom fine enough to step on, and not worth compiling for.
+FINE_GRID = 64
+#: Particles that a thread takes at once: enough to fill the lanes of the later methods too.
+CHUNK = 1024
+
+Kernel = ctypes.CFUNCTYPE(
+    ctypes.c_double, *[ctypes.c_void_p] * len(ARRAYS), *[ctypes.c_double] * len(NUMBERS)
+)
+
+_compiling = threading.Lock()
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(
+        before=_compiling.acquire,
+        after_in_parent=_compiling.release,
+        after_in_child=_compiling.release,
+    )
+
+
+class Solver:
+    """The kernels of one problem, each compiled when a particle first needs it."""
+
+    def __init__(self, problem: Problem, ladder: tuple[Method, ...]) -> None:
+        self.problem, self.ladder = problem, ladder
+        self.first_adaptive = [method.control for method in ladder].index(Adaptive)
+        self._kernels: dict[int, Callable[..., float]] = {}
+
+    def source(self, rung: int) -> str:
+        """The LLVM IR of one method."""
+        method = self.ladder[rung]
+        return str(write_kernel(self.problem, method, _lanes(self.problem, method)))
+
+    def kernel(self, rung: int) -> Callable[..., float]:
+        if rung not in self._kernels:
+            with _compiling:
+                if rung not in self._kernels:
+                    self._kernels[rung] = Kernel(jit.load(self.source(rung)))
+        return self._kernels[rung]
+
+    def solve(
+        self, accuracy: float, parameters: Array, times: Array, pieces: Array, settings: Array
+    ) -> tuple[Array, Array, Array]:
+        """Values, statuses and derivatives, flat, for a row of `parameters` per particle."""
+        parameters, times, pieces, settings = (
+            np.ascontiguousarray(each, dtype=float)
+            for each in (parameters, times, pieces, settings)
+        )
+        directions = parameters.shape[1] * self.problem.sensitivities
+        repeats = max(1, directions)
+        status = np.empty(len(parameters), np.int8)
+        values = np.empty(len(parameters) * len(times) * self.problem.system.n_outputs)
+        derivatives = np.empty(directions * values.size)
+        arrays = settings, parameters, times, pieces, values, derivatives, status
+        shared = [each.ctypes.data for each in arrays]
+        first = 0 if max(len(times), len(pieces)) >= FINE_GRID else self.first_adaptive
+
+        def run(start: int) -> None:
+            queue = np.arange(
+                start * repeats, min(start + chunk, len(status)) * repeats, dtype=float
+            )
+            effort = np.empty_like(queue)
+            addresses = (*shared, queue.ctypes.data, effort.ctypes.data)
+            left = len(queue)
+            for rung in range(first, len(self.ladder)):
+                left = int(self.kernel(rung)(*addresses, accuracy, len(times), left))
+                if not left:
+                    break
+                # A block takes as long as its hardest lane, so like goes with like.
+                queue[:left] = queue[effort[:left].argsort()]
+
+        chunk = _chunk(status.size)
+        thread_map(run, range(0, status.size, chunk))
+        return values, status, derivatives
+
+
+def _chunk(size: int) -> int:
+    """Equal shares in whole blocks, as many as a multiple of the threads."""
+    threads = available_cores()
+    shares = threads * max(1, -(-size // (threads * CHUNK)))
+    return 16 * max(1, -(-size // (16 * shares)))
+
+
+def _lanes(problem: Problem, method: Method) -> int:
+    """Small systems need many lanes to hide each instruction's latency."""
+    if problem.sensitivities:
+        return 8 if problem.system.n_parameters > 4 and problem.system.n_states <= 4 else 4
+    if problem.system.n_states > 12:
+        return 4
+    return 16 if method.control is OnGrid and problem.system.n_states <= 4 else 8
+
+
+@cache
+def solver_for(problem: Problem) -> Solver:
+    return Solver(problem, LADDER)
