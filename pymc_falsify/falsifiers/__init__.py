@@ -1,5 +1,6 @@
 """Error laws, rules, kernels, and the PyMC terms."""
 
+from pymc_falsify.falsifiers.combined import combine_errors, of_measured, of_predicted
 from pymc_falsify.falsifiers.falsifier import Falsifier
 from pymc_falsify.falsifiers.likelihood import Likelihood
 from pymc_falsify.falsifiers.residuals import Residuals
@@ -22,4 +23,7 @@ __all__ = [
     "LikelihoodSidak",
     "Residuals",
     "Unfalsified",
+    "combine_errors",
+    "of_measured",
+    "of_predicted",
 ]

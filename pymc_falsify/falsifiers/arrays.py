@@ -25,7 +25,7 @@ def as_floats(values: Any, name: str) -> Array:
         if isinstance(values, Variable):
             values = evaluate(values)[0]
         elif isinstance(values, np.ma.MaskedArray):
-            values = values.astype(float).filled(np.nan)
+            values = np.ma.filled(values.astype(float), np.nan)
         elif hasattr(values, "iloc") and np.asarray(values[:1]).dtype == object:
             values = values.to_numpy(dtype=object, na_value=np.nan)
         array = np.asarray(values)

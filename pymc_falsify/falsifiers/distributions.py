@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import pymc as pm
 import pytensor.tensor as pt
-from pymc.distributions.distribution import SymbolicRandomVariable
+from pymc.distributions.distribution import SymbolicRandomVariable, support_point
 from pymc.distributions.shape_utils import change_dist_size
 from pytensor.graph.basic import Variable
 from pytensor.graph.replace import graph_replace, vectorize_graph
@@ -22,7 +22,7 @@ from pytensor.tensor.variable import TensorVariable
 from pymc_falsify.batching import BatchFunction, evaluate
 from pymc_falsify.contracts import Array
 from pymc_falsify.falsifiers.arrays import as_floats, is_data, known_shape
-from pymc_falsify.falsifiers.laws import ErrorLaw, Gaussian, Graph
+from pymc_falsify.falsifiers.laws import ErrorLaw, Errors, Gaussian, Graph
 from pymc_falsify.falsifiers.memo import Memo, digest
 from pymc_falsify.falsifiers.ops import Computed
 
@@ -33,9 +33,9 @@ WALL = 1e15
 ONE_SIGMA_LEVEL = 0.3173105078629141
 
 
-def as_law(errors: Any) -> ErrorLaw:
+def as_law(errors: Any) -> Errors:
     """The law that a user means by `errors`."""
-    if isinstance(errors, ErrorLaw):
+    if isinstance(errors, Errors):
         return errors
     law: ErrorLaw
     if not isinstance(errors, Variable):
@@ -131,13 +131,15 @@ class Distribution(ErrorLaw):
 
     def check(self) -> None:
         if is_data(*self.inputs):
-            middle = pm.distributions.distribution.support_point
             try:
-                [density] = evaluate(self.log_density(middle(self._distribution())))
+                [density] = evaluate(self.log_density(support_point(self._distribution())))
             except (NotImplementedError, ValueError):
                 return  # no support point to test; finding quantiles checks the law as well
             if not np.all(density > -np.inf):
                 self._landmarks(*evaluate(*self.inputs))
+
+    def require_cdf(self) -> None:
+        self._apply(pm.logcdf, self._template.type())
 
     def centre(self) -> Graph:
         return self._marks()[0]
@@ -257,7 +259,8 @@ class Distribution(ErrorLaw):
                 heights = np.nan_to_num(log_density(grid)[0], nan=-np.inf, posinf=-np.inf)
                 peak = np.maximum(peak, heights.max(axis=0))
                 around = heights.argmax(axis=0) + np.reshape([-1, 1], axes)
-                grid = np.linspace(*np.take_along_axis(grid, around.clip(0, len(grid) - 1), 0), 9)
+                left, right = np.take_along_axis(grid, around.clip(0, len(grid) - 1), 0)
+                grid = np.linspace(left, right, 9)
             return (peak,)
 
         return self._memo.get(("peak", digest(*values)), search)

@@ -60,7 +60,7 @@ class Falsifier(Scorer):
                 "errors would always win. Fix their size, or use pf.Likelihood to infer it. "
                 "A law is written without a name, as in pm.Laplace.dist(0, 0.1)."
             )
-        self.errors.extremeness(self.errors.centre())  # refuses a law that has no CDF
+        self.errors.require_cdf()
         self.setting = self.checked_setting(phi)
         self._functions = Memo()
 
@@ -247,7 +247,7 @@ class Falsifier(Scorer):
         per_model = self._functions.get("bounds vary", varies) and len(table) > 0
         function = self._function("bounds", limits, measured)
         lower, upper = (
-            np.broadcast_to(end, table.shape).reshape(*models, *measured.shape)
+            np.broadcast_to(end, table.shape).reshape(models + measured.shape)
             for end in function(table if per_model else measured[None], measured)
         )
         return lower, upper
@@ -292,6 +292,3 @@ class Falsifier(Scorer):
 
         data = [v.get_value() for v in ancestors(self.inputs) if hasattr(v, "get_value")]
         return self._functions.get((name, self.setting, digest(missing, *data)), build)
-
-    def check_values(self, observed: Array) -> None:
-        """The part of `check` that looks at more than the shape and the missing values."""

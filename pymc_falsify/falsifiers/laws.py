@@ -15,34 +15,31 @@ from pymc.distributions.dist_math import check_parameters
 from pytensor.tensor.variable import TensorVariable
 
 from pymc_falsify.batching import evaluate
+from pymc_falsify.contracts import Array
 from pymc_falsify.falsifiers.arrays import Shape, is_data, known_shape
 
 type Graph = TensorVariable
 
 
-class ErrorLaw(ABC):
-    """The law of each measurement's error. Errors of different measurements are independent."""
+class Errors(ABC):
+    """What a user gave as `errors`. Errors of different measurements are independent."""
 
     #: Symbolic parameters, which may hold `pm.Data`.
     inputs: tuple[Graph, ...] = ()
     #: Whether a draw needs the measurements.
     needs_observed = False
-    #: Whether `extremeness` is a squared standard normal score.
-    has_normal_scores = False
-    #: Whether all measurements' laws are known to differ only in location and scale.
-    one_family = False
     #: The smallest two-sided tail probability that is resolved.
     smallest_level = 0.0
 
     def bind(self, inputs: Sequence[Graph]) -> Self:
-        """The same law over other `inputs`."""
-        law = copy(self)
-        law.inputs = tuple(inputs)
-        return law
+        """The same errors over other `inputs`."""
+        errors = copy(self)
+        errors.inputs = tuple(inputs)
+        return errors
 
+    @abstractmethod
     def given(self, prediction: Graph, observed: Graph) -> "ErrorLaw":
         """The law for this prediction of these measurements, on which relative errors depend."""
-        return self
 
     @abstractmethod
     def shape(self) -> tuple[int | None, ...]:
@@ -50,6 +47,39 @@ class ErrorLaw(ABC):
 
     def check(self) -> None:  # noqa: B027
         """Raise if the present values of the parameters are not valid."""
+
+    def check_values(self, observed: Array) -> None:  # noqa: B027
+        """Raise if there is no law for measurements of these values."""
+
+    def require_cdf(self) -> None:  # noqa: B027
+        """Raise if there are no p-values."""
+
+    def check_fits(self, shape: Shape) -> None:
+        """Raise unless the law is valid, with one distribution for each of these measurements."""
+        own = self.shape()
+        pairs = zip(reversed(own), reversed(shape), strict=False)
+        if len(own) > len(shape) or any(a not in (1, None, b) for a, b in pairs):
+            if own == (1,):
+                raise ValueError("errors is an array but observed is a number. Give two numbers.")
+            raise ValueError(
+                f"errors has shape {own}, which does not broadcast to the shape of observed, "
+                f"{shape}. Give one value, one per column, or one per measurement."
+            )
+        self.check()
+
+
+class ErrorLaw(Errors):
+    """The distribution of each measurement's error."""
+
+    #: Whether `extremeness` is a squared standard normal score.
+    has_normal_scores = False
+    #: Whether all measurements' laws are known to differ only in location and scale.
+    one_family = False
+    #: Rounding in `shortfall`. Without room for it, a flat density could fail its own threshold.
+    slack = 1e-12
+
+    def given(self, prediction: Graph, observed: Graph) -> Self:
+        return self
 
     @abstractmethod
     def centre(self) -> Graph:
@@ -90,25 +120,11 @@ class ErrorLaw(ABC):
     def edge_shortfall(self, level: Graph) -> Graph:
         """The larger `shortfall` of the two ends of the `interval`."""
         lower, upper = self.interval(level)
-        # The slack lets a flat density, with a shortfall of 0 give or take rounding, pass.
-        return pt.maximum(self.shortfall(lower), self.shortfall(upper)) + 1e-12
+        return pt.maximum(self.shortfall(lower), self.shortfall(upper)) + self.slack
 
     @abstractmethod
     def draw(self, shape: Graph) -> Graph:
         """Random errors."""
-
-    def check_fits(self, shape: Shape) -> None:
-        """Raise unless the law is valid, with one distribution for each of these measurements."""
-        own = self.shape()
-        pairs = zip(reversed(own), reversed(shape), strict=False)
-        if len(own) > len(shape) or any(a not in (1, None, b) for a, b in pairs):
-            if own == (1,):
-                raise ValueError("errors is an array but observed is a number. Give two numbers.")
-            raise ValueError(
-                f"errors has shape {own}, which does not broadcast to the shape of observed, "
-                f"{shape}. Give one value, one per column, or one per measurement."
-            )
-        self.check()
 
 
 class NormalScores(ErrorLaw):

@@ -8,7 +8,7 @@ import pytensor.tensor as pt
 from pymc_falsify.batching import evaluate
 from pymc_falsify.contracts import Array
 from pymc_falsify.falsifiers.distributions import is_constant
-from pymc_falsify.falsifiers.laws import ErrorLaw, Graph
+from pymc_falsify.falsifiers.laws import Errors, Graph
 
 
 class Residuals:
@@ -34,7 +34,7 @@ class Residuals:
 
     def __init__(
         self,
-        law: ErrorLaw,
+        law: Errors,
         prediction: Graph,
         observed: Graph,
         missing: Array | None = None,
@@ -87,6 +87,8 @@ class Residuals:
 
     @cached_property
     def extremeness(self) -> Graph:
+        if self.law.has_normal_scores:
+            return pt.sqr(self.standardised)
         return self.select(self.law.extremeness(self.errors))
 
     @cached_property

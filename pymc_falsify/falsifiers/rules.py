@@ -3,8 +3,8 @@
 Dasgupta and Johnson, "Model falsification from a Bayesian viewpoint with applications to
 parameter inference and model selection of dynamical systems", for the four falsifiers.
 
-Ben Abdessalem, Dervilis, Wagg and Worden, "Model selection and parameter estimation in
-structural dynamics using approximate Bayesian computation", for `NMSE`.
+Ben Abdessalem, Dervilis, Wagg and Worden, "Identification of nonlinear dynamical systems using
+approximate Bayesian computation based on a sequential Monte Carlo sampler", for `NMSE`.
 """
 
 from numbers import Real
@@ -23,8 +23,7 @@ from pymc_falsify.falsifiers.residuals import Residuals
 def _sum_of_squares(residuals: Residuals, level: Graph) -> tuple[Graph, Graph]:
     """A ball that contains the box in which every p-value is `level` or more."""
     radius = residuals.total(pt.sqr(residuals.reference_law.reach(level)))
-    squares = residuals.select(pt.sqr(residuals.law.standardised(residuals.errors)))
-    return squares.sum(), radius * (1 + 1e-9)
+    return pt.sqr(residuals.standardised).sum(), radius * (1 + 1e-9)
 
 
 class ErrorSidak(Falsifier):

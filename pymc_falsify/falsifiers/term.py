@@ -14,7 +14,7 @@ from pymc_falsify.batching import evaluate
 from pymc_falsify.contracts import mark_term
 from pymc_falsify.falsifiers.arrays import is_data, known_shape, match_graphs, with_shape_of
 from pymc_falsify.falsifiers.distributions import as_law
-from pymc_falsify.falsifiers.laws import ErrorLaw, Graph
+from pymc_falsify.falsifiers.laws import Graph
 
 
 class Scorer(ABC):
@@ -23,7 +23,7 @@ class Scorer(ABC):
     exact = False
 
     def __init__(self, errors: Any) -> None:
-        self.errors: ErrorLaw = as_law(errors)
+        self.errors = as_law(errors)
 
     @property
     def inputs(self) -> tuple[Graph, ...]:
@@ -81,6 +81,11 @@ class Scorer(ABC):
     def check(self, observed: Any) -> None:
         """Raise if this term cannot score these measurements."""
         self.errors.check_fits(observed.shape)
+        self.check_values(observed)
+
+    def check_values(self, observed: Any) -> None:
+        """The part of `check` that looks at more than the shape and the missing values."""
+        self.errors.check_values(observed)
 
     def marked(self, prediction: Graph, observed: Graph) -> Graph:
         """The log term of matched graphs, labelled for the sampler."""
