@@ -23,6 +23,8 @@ from pytensor.graph.rewriting.utils import rewrite_graph
 from pytensor.graph.traversal import graph_inputs
 from pytensor.tensor.blockwise import Blockwise
 from pytensor.tensor.elemwise import Elemwise
+from pytensor.tensor.random.op import RandomVariable
+from pytensor.tensor.random.type import RandomGeneratorType
 from pytensor.tensor.variable import TensorVariable
 
 from pymc_falsify.contracts import Array, ForwardOp, TermMarker
@@ -53,7 +55,8 @@ class BatchFunction:
     """`outputs` as a NumPy function of `inputs`, each with a leading axis of models.
 
     The `shared` inputs follow the others in a call, with no leading axis. `pm.Data` is read once,
-    here. A model with invalid parameters gets a log density of -inf and affects no other.
+    here. A model with invalid parameters gets a log density of -inf and affects no other. Random
+    variables are drawn afresh for each model.
     """
 
     def __init__(
@@ -91,13 +94,19 @@ class BatchFunction:
             for node in nodes
         ]
         forward = [node.op for node in nodes if isinstance(node.op, ForwardOp)]
-        self._whole = any(op.costly for op in forward)
+        # Each block would start from the same random state.
+        random = any(isinstance(v.type, RandomGeneratorType) for v in last_use)
+        self._whole = random or any(op.costly for op in forward)
         self._threaded = all(_is_thread_safe(node) for node in nodes)
         self._simulates = bool(forward)
         self._width = max(
             [1]
             + [_static_width(variable) for node in nodes for variable in node.outputs]
-            + [np.size(self._known[v]) for v in last_use if v in self._known and forward]
+            + [
+                np.size(value) if isinstance(node.op, Elemwise) else max(np.shape(value), default=1)
+                for variable, node in last_use.items()
+                if (value := self._known.get(variable)) is not None
+            ]
         )
 
     def __call__(self, *arrays: Any) -> list[Array]:
@@ -130,7 +139,8 @@ class BatchFunction:
     def _run(self, batched: Sequence[Array], shared: Sequence[Any]) -> list[Array]:
         values = dict(self._known)
         for variable, array in zip(self._inputs, (*batched, *shared), strict=True):
-            values[variable] = np.asarray(array, dtype=variable.dtype)
+            is_tensor = isinstance(variable, TensorVariable)
+            values[variable] = np.asarray(array, dtype=variable.dtype) if is_tensor else array
         with np.errstate(all="ignore"):
             for step, inputs, outputs, finished in self._program:
                 values.update(zip(outputs, step(*[values[v] for v in inputs]), strict=True))
@@ -166,6 +176,7 @@ def _vectorized(
     dfs_rewriter(local_check_parameter_to_ninf_switch).rewrite(graph)
     if any(_may_lose_precision(node) for node in graph.apply_nodes):
         rewrite_graph(graph, include=("canonicalize", "stabilize"))
+    _draw_per_model(graph)
     batch = {
         variable: pt.tensor(dtype=variable.dtype, shape=(None, *variable.type.shape))
         for variable in graph.inputs[: len(inputs)]
@@ -182,6 +193,15 @@ def _vectorized(
     dfs_rewriter(_unwrap, ignore_newtrees=False).rewrite(graph)
     MergeOptimizer().rewrite(graph)
     return graph
+
+
+def _draw_per_model(graph: FunctionGraph) -> None:
+    """Tie each random variable to the first input, or all models would share one draw."""
+    for node in graph.toposort():
+        if isinstance(node.op, RandomVariable) and len(node.inputs) > 2:
+            first = node.inputs[2]
+            tied = pt.second(pt.second(graph.inputs[0], 0).sum(), first)
+            graph.change_node_input(node, 2, tied, import_missing=True)
 
 
 def _function_graph(inputs: list[Variable], outputs: Sequence[Variable]) -> FunctionGraph:

@@ -66,6 +66,9 @@ class Rule(Protocol):
     def at(self, setting: float) -> Self:
         """The same rule at another φ or tolerance."""
 
+    def kernel(self) -> Self:
+        """The weighted form of the rule."""
+
     def ladder(self) -> Array:
         """Round settings, its own among them, at which to tabulate the evidence."""
 
@@ -170,6 +173,10 @@ class ForwardOp(Op):
     def remember(self, parameters: Array, values: Array) -> None:
         """Take note of finished runs, a row each, so as not to repeat them."""
         raise NotImplementedError
+
+    def fingerprint(self) -> str:
+        """A text that changes when a costly simulator's code does, to label its stored runs."""
+        return str(self)
 
     def explain_unfinished(self) -> str:
         """A sentence on why runs were not finished, and what the user can do."""

@@ -1,0 +1,16 @@
+"""What to do with results: compare classes, predict, and draw pictures."""
+
+from pymc_falsify.analysis.comparison import compare, compare_path
+from pymc_falsify.analysis.posteriors import compare_posteriors, start_from
+from pymc_falsify.analysis.prediction import bands, predict
+from pymc_falsify.analysis.regression import kernel_regression
+
+__all__ = [
+    "bands",
+    "compare",
+    "compare_path",
+    "compare_posteriors",
+    "kernel_regression",
+    "predict",
+    "start_from",
+]

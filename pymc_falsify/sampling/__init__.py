@@ -1,0 +1,8 @@
+"""Samplers: annealing with an importance stage, plain rejection, and tables of finished runs."""
+
+from pymc_falsify.sampling.kernel import SMC
+from pymc_falsify.sampling.api import sample, sample_classes
+from pymc_falsify.sampling.rejection import sample_rejection
+from pymc_falsify.sampling.simulators import batched
+
+__all__ = ["SMC", "batched", "sample", "sample_classes", "sample_rejection"]

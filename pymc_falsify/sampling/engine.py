@@ -1,0 +1,244 @@
+"""The sampler as a state machine: each `step` spends one batch of simulations.
+
+A search anneals a population to the final level, and the importance stage measures what it
+found. The search is repeated with more particles while it stalls, or while there are signs that
+it missed something. Where no mixture fits the target, independent islands measure it instead.
+
+All that changes is in `State`, which holds plain data and can be stored between any two steps.
+"""
+
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+import numpy as np
+
+from pymc_falsify.contracts import Array
+from pymc_falsify.sampling.importance import Importance, Round
+from pymc_falsify.sampling.lab import Lab, Tally, Unfinished
+from pymc_falsify.sampling.particles import Level, Particles
+from pymc_falsify.sampling.path import Path
+from pymc_falsify.sampling.schedule import Stage
+from pymc_falsify.sampling.search import Search
+from pymc_falsify.sampling.target import Target
+from pymc_falsify.sampling.weights import normalized
+
+MAX_SEARCHES = 6
+MIN_ISLANDS = 16
+
+
+@dataclass
+class Settings:
+    draws: int
+    chains: int
+    particles: int
+    thresholds: list[float]
+
+
+@dataclass
+class State:
+    settings: Settings
+    random_state: dict[str, Any]
+    search: Search
+    phase: Literal["search", "importance", "islands", "path", "done"] = "search"
+    falsified: bool = False
+    tally: Tally = field(default_factory=Tally)
+    #: The levels of each finished search.
+    searches: list[list[Stage]] = field(default_factory=list)
+    #: How far above the goals each stalled search stopped.
+    shortfalls: list[float] = field(default_factory=list)
+    closest: Particles | None = None
+    trail: list[Particles] = field(default_factory=list)
+    importance: Importance | None = None
+    #: The log evidence and standard error before the latest search.
+    earlier: list[float] | None = None
+    path: Path | None = None
+
+
+class Engine:
+    def __init__(
+        self, target: Target, state: State, budget: float, unsolved_is_falsified: bool
+    ) -> None:
+        self.target, self.state = target, state
+        rng = np.random.default_rng()
+        rng.bit_generator.state = state.random_state
+        self.lab = Lab(target, state.tally, rng, budget, unsolved_is_falsified)
+
+    @property
+    def done(self) -> bool:
+        return self.state.phase == "done"
+
+    def step(self) -> None:
+        """Raises `Unfinished` if the run cannot go on. The state is then no longer usable."""
+        getattr(self, f"_step_{self.state.phase}")()
+        self.state.random_state = self.lab.rng.bit_generator.state
+
+    def measure_again(self, draws: int) -> None:
+        """Forget a finished run's draws, and start on an independent set by the same means."""
+        state = self.state
+        state.settings = Settings(draws, 1, state.settings.particles, [])
+        state.tally.n_simulations = 0
+        if state.importance is None:
+            self._start_islands(state.search.size, state.search.memory_goal)
+            return
+        last = state.importance.answer
+        state.importance.rounds[-1] = Round(last.mixture, last.prior_share)
+        state.importance.wanted = max(draws, state.settings.particles)
+        state.importance.outcome, state.phase = None, "importance"
+        state.earlier, state.searches = [np.nan, np.inf], []
+
+    def _step_search(self) -> None:
+        state, search = self.state, self.state.search
+        search.step(self.lab)
+        if search.population is not None and (search.sweeps == 0 or search.outcome):
+            state.closest = self.target.closest([search.population, state.closest])
+        if search.outcome is None:
+            return
+        state.searches.append(search.stages)
+        state.trail += search.trail
+        if search.outcome == "reached":
+            self._start_importance(Particles.join(search.visits))
+        elif state.importance is not None:
+            self._start_path()  # the earlier search found more, and its answer stands
+        elif search.outcome == "barren":
+            self._give_up_barren()
+        else:
+            self._after_stall()
+
+    def _start_importance(self, found: Particles) -> None:
+        state, settings = self.state, self.state.settings
+        level = self.target.final_level
+        found = found[level.contains(found)]
+        seeds = found[self.lab.rng.permutation(len(found))[: 2 * state.search.size]]
+        if state.importance is not None:
+            seeds = Particles.join([seeds, state.importance.resampled(len(seeds), self.lab.rng)])
+        information = level.log_factor(found).mean() - state.search.log_evidence
+        state.importance = Importance(
+            level,
+            seeds,
+            wanted=max(settings.draws * settings.chains, settings.particles),
+            batch=2 * settings.particles,
+            prior_fraction=float(np.exp(-max(information, 0))),
+        )
+        state.phase = "importance"
+
+    def _step_importance(self) -> None:
+        state, importance = self.state, self.state.importance
+        assert importance is not None
+        importance.step(self.lab)
+        if importance.outcome == "failed":
+            state.importance = None
+            per_island = max(state.settings.particles // 8, 16)
+            self._start_islands(per_island * self._n_islands(), memory_goal=0.3)
+        elif importance.outcome == "done" and self._is_confirmed(importance.answer):
+            self._start_path()
+        elif importance.outcome == "done":
+            state.earlier = [importance.answer.log_evidence, importance.answer.se]
+            self._search_again(
+                "Each new search changed the evidence, so they cannot be reconciled."
+            )
+
+    def _is_confirmed(self, answer: Round) -> bool:
+        """Whether another search is unlikely to find mass that this answer lacks."""
+        state, search = self.state, self.state.search
+        if state.earlier is not None:
+            log_evidence, se = state.earlier
+            return not abs(answer.log_evidence - log_evidence) > 4 * np.hypot(se, answer.se) + 0.05
+        if self.target.is_stochastic:
+            return True
+        # An annealing that loses a mode and finds it again gives an estimate that is far off.
+        allowed = 0.5 + 8 * np.sqrt(len(search.stages) / search.size)
+        consistent = abs(answer.log_evidence - search.log_evidence) <= allowed
+        return consistent and not search.was_rugged and not state.shortfalls
+
+    def _after_stall(self) -> None:
+        state = self.state
+        assert state.search.population is not None
+        state.shortfalls.append(float(self.target.shortfall(state.search.population).min()))
+        *earlier, latest = state.shortfalls
+        needed = 4 if state.search.was_rugged else 2
+        agreed = bool(earlier) and abs(latest - min(earlier)) <= 0.05 * latest
+        if not (agreed and len(state.shortfalls) >= needed) and not (
+            len(state.shortfalls) == MAX_SEARCHES and latest >= 0.95 * min(earlier)
+        ):
+            self._search_again("Each new search came closer to the data than the last.")
+            return
+        self.lab.refuse_unsolved(state.tally.n_unfinished, among=0)
+        state.falsified = True
+        self._start_path()
+
+    def _give_up_barren(self) -> None:
+        tally = self.state.tally
+        self.lab.refuse_unsolved(tally.n_unfinished, among=0)
+        raise Unfinished(
+            f"None of {tally.n_simulations:,} prior draws has a finite prediction and log "
+            "density, so there is nothing to steer by. Check the model at one prior draw, narrow "
+            "the priors, or write a bounded error law as a falsifier, which can be approached."
+        )
+
+    def _search_again(self, otherwise: str) -> None:
+        state = self.state
+        if len(state.searches) >= MAX_SEARCHES:
+            raise Unfinished(f"{otherwise} Narrow the priors, or pass more particles.")
+        state.search = new_search(self.target, 2 * state.search.size)
+        state.phase = "search"
+
+    def _n_islands(self) -> int:
+        """The same number for each chain, and even, so that they split into two halves."""
+        step = int(np.lcm(self.state.settings.chains, 2))
+        return -(-MIN_ISLANDS // step) * step
+
+    def _start_islands(self, size: int, memory_goal: float) -> None:
+        settings, islands = self.state.settings, self._n_islands()
+        size = -(-max(size, settings.draws * settings.chains) // islands) * islands
+        search = new_search(self.target, size, islands)
+        search.memory_goal, search.max_sweeps = memory_goal, 20 * search.max_sweeps
+        self.state.search, self.state.phase = search, "islands"
+
+    def _step_islands(self) -> None:
+        search = self.state.search
+        search.step(self.lab)
+        if search.outcome is None:
+            return
+        self.state.searches.append(search.stages)
+        if search.outcome == "reached" and island_se(search.log_evidences) <= 0.2:
+            self._start_path()
+        elif search.memory_goal < 0.02:
+            raise Unfinished(
+                "Independent populations give evidences that cannot be reconciled. Narrow the "
+                "priors, use fewer parameters, or pass more particles."
+            )
+        else:
+            self._start_islands(2 * search.size, search.memory_goal / 3)
+
+    def _start_path(self) -> None:
+        state = self.state
+        state.phase = "done"
+        if state.settings.thresholds:
+            found = state.importance and state.importance.resampled(500, self.lab.rng)
+            assert state.closest is not None
+            state.path = Path.start(self.target, state.settings.thresholds, found or state.closest)
+            state.phase = "path"
+
+    def _step_path(self) -> None:
+        state = self.state
+        assert state.path is not None
+        state.path.step(self.lab, state.trail, state.settings.particles)
+        if state.path.is_complete:
+            state.phase = "done"
+
+
+def new_search(target: Target, size: int, islands: int = 1) -> Search:
+    level = Level(np.full(len(target.goals), np.inf), 0.0)
+    max_sweeps = 8 + target.space.dimension
+    return Search(size, level, np.zeros(islands), memory_goal=0.45, max_sweeps=max_sweeps)
+
+
+def new_state(target: Target, settings: Settings, rng: np.random.Generator) -> State:
+    random_state = np.random.default_rng(rng.integers(2**63)).bit_generator.state
+    return State(settings, dict(random_state), new_search(target, settings.particles))
+
+
+def island_se(log_evidences: Array) -> float:
+    """Of the log of their mean, widened as Student's t would be for so few."""
+    n = len(log_evidences)
+    return float(normalized(log_evidences).std(ddof=1) * np.sqrt(n) * (1 + 1.3 / (n - 1)))

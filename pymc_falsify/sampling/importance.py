@@ -1,0 +1,183 @@
+"""The last stage: independent draws from a fitted mixture, weighted to the exact target.
+
+Annealing finds where the mass is but measures it badly. These weights give the evidence with a
+standard error, the right share to each mode, and nearly independent draws. The mixture is refitted
+to its own weighted draws until it is efficient and no weight dominates; only draws from the last
+mixture count towards the answer.
+"""
+
+from dataclasses import dataclass, field
+from typing import Literal
+
+import numpy as np
+
+from pymc_falsify.contracts import Array
+from pymc_falsify.sampling.lab import Lab
+from pymc_falsify.sampling.mixture import Mixture
+from pymc_falsify.sampling.particles import Level, Particles
+from pymc_falsify.sampling.weights import (
+    effective_size,
+    log_sum,
+    normalized,
+    pareto_k,
+    resample,
+    standard_error,
+)
+
+MAX_ROUNDS = 12
+#: Effective draws per draw, above which refitting cannot pay and below which the stage gives up.
+GOOD_EFFICIENCY, LEAST_EFFICIENCY = 0.3, 0.003
+_MAX_BATCH = 16_000
+
+
+@dataclass
+class Round:
+    """The draws of one proposal that have any weight, and their places among all its draws."""
+
+    mixture: Mixture
+    prior_share: float
+    n_drawn: int = 0
+    n_unfinished: int = 0
+    batches: list[Particles] = field(default_factory=list)
+    places: Array = field(default_factory=lambda: np.zeros(0, dtype=int))
+    log_weights: Array = field(default_factory=lambda: np.zeros(0))
+
+    def log_density(self, particles: Particles) -> Array:
+        if self.prior_share == 1:
+            return particles.log_prior
+        fitted = np.log1p(-self.prior_share) + self.mixture.log_density(particles.points)
+        return np.logaddexp(fitted, np.log(self.prior_share) + particles.log_prior)
+
+    @property
+    def effective(self) -> float:
+        return effective_size(self.log_weights)
+
+    @property
+    def log_evidence(self) -> float:
+        return float(log_sum(self.log_weights) - np.log(self.n_drawn))
+
+    @property
+    def se(self) -> float:
+        return standard_error(self.effective, self.n_drawn)
+
+    def is_trustworthy(self) -> bool:
+        """Whether the weights' variance, and so the error bar, rests on more than a few draws."""
+        if self.effective < 10:
+            return False
+        dominance = normalized(self.log_weights).max() ** 2 * self.effective
+        return dominance <= 0.02 or (dominance <= 0.2 and pareto_k(self.log_weights) <= 0.7)
+
+
+@dataclass
+class Importance:
+    level: Level
+    seeds: Particles
+    wanted: float  # effective draws
+    batch: int
+    #: The annealing's estimate of the share of the prior that the target fills.
+    prior_fraction: float
+    rounds: list[Round] = field(default_factory=list)
+    needs_fit: bool = True
+    outcome: Literal["done", "failed"] | None = None
+
+    @property
+    def answer(self) -> Round:
+        return self.rounds[-1]
+
+    def resampled(self, n: int, rng: np.random.Generator) -> Particles:
+        return Particles.join(self.answer.batches)[resample(self.answer.log_weights, n, rng)]
+
+    def step(self, lab: Lab) -> None:
+        if self.needs_fit:
+            self._refit(lab.rng)
+        self._draw(lab)
+        latest = self.answer
+        efficiency = latest.effective / latest.n_drawn
+        trustworthy = latest.is_trustworthy()
+        if trustworthy and latest.effective >= self.wanted:
+            lab.refuse_unsolved(latest.n_unfinished, len(latest.places))
+            self.outcome = "done"
+            return
+        if len(self.rounds) < MAX_ROUNDS and self._should_refit(efficiency, trustworthy, lab):
+            self.needs_fit = True
+        elif lab.target.is_stochastic:
+            # The simulator's own noise sets the efficiency, so only more draws can help.
+            lab.require((self.wanted / max(latest.effective + 3, 1) - 1) * latest.n_drawn / 3)
+        elif efficiency < LEAST_EFFICIENCY or latest.n_drawn > self.wanted / LEAST_EFFICIENCY:
+            self.outcome = "failed"
+
+    def _should_refit(self, efficiency: float, trustworthy: bool, lab: Lab) -> bool:
+        latest = self.answer
+        if lab.target.is_stochastic and latest.effective < 100:
+            return False
+        if len(latest.batches) > 1:
+            return (
+                not trustworthy
+                and latest.effective < self.wanted / 2 + 100
+                and (normalized(latest.log_weights).max() ** 2 * latest.effective > 0.3)
+                if latest.effective
+                else True
+            )
+        if efficiency >= GOOD_EFFICIENCY:
+            return False
+        earlier = [past.effective / past.n_drawn for past in self.rounds[:-1]]
+        return (
+            len(earlier) < 2
+            or efficiency > 1.2 * max(earlier)
+            or efficiency < 0.3 * max(earlier)
+            or efficiency < 0.02
+        )
+
+    def _draw(self, lab: Lab) -> None:
+        latest, space = self.answer, lab.target.space
+        n = self.batch
+        if latest.n_drawn:
+            missing = 1.05 * self.wanted / max(latest.effective, 1) - 1
+            n = int(np.clip(missing * latest.n_drawn, n / 4, min(4 * n, max(n, _MAX_BATCH))))
+        elif len(self.rounds) > 3:
+            n *= 2
+        points = latest.mixture.draw(n, lab.rng)
+        from_prior = lab.rng.random(n) < latest.prior_share
+        if from_prior.any():
+            points[from_prior] = space.draw(int(from_prior.sum()), lab.rng)
+        particles = lab.run(points, space.log_prior(points))
+        places = np.flatnonzero(self.level.contains(particles))
+        alive = particles[places]
+        log_weights = self._log_target(alive) - latest.log_density(alive)
+        latest.batches.append(alive)
+        latest.places = np.append(latest.places, latest.n_drawn + places)
+        latest.log_weights = np.append(latest.log_weights, log_weights)
+        latest.n_drawn += n
+        latest.n_unfinished += int(particles.unfinished.sum())
+
+    def _log_target(self, particles: Particles) -> Array:
+        return particles.log_prior + self.level.log_factor(particles)
+
+    def _refit(self, rng: np.random.Generator) -> None:
+        points, weights = self.seeds.points, np.full(len(self.seeds), 1 / len(self.seeds))
+        if any(len(past.places) for past in self.rounds):
+            drawn = Particles.join([batch for past in self.rounds for batch in past.batches])
+            # Under the joint mixture of all rounds, a draw that one round made rarely is not
+            # overweighted if another makes it often.
+            counts = [np.log(past.n_drawn) + past.log_density(drawn) for past in self.rounds]
+            log_weights = self._log_target(drawn) - log_sum(np.array(counts))
+            divergence = normalized(log_weights) @ self.level.log_factor(drawn)
+            self.prior_fraction = float(np.exp(min(log_sum(log_weights) - divergence, 0)))
+            pooled = normalized(log_weights)
+            pooled = np.minimum(pooled, np.sort(pooled)[-int(np.sqrt(len(pooled)) / 2 + 1)])
+            pooled /= pooled.sum()
+            share = 1 / (1 + 0.3 * len(self.seeds) * (pooled @ pooled))
+            points = np.vstack([points, drawn.points])
+            weights = np.append(max(1 - share, 0.05) * weights, share * pooled)
+        mixture = Mixture.fit(
+            points,
+            weights,
+            rng,
+            broad_share=0.15,
+            iterations=15,
+            max_points=max(3000, 400 * points.shape[1]),
+        )
+        # A target that fills much of the prior is best drawn from the prior itself.
+        prior_share = 1.0 if self.prior_fraction > 0.5 else max(self.prior_fraction, 0.02)
+        self.rounds.append(Round(mixture, prior_share))
+        self.needs_fit = False

@@ -1,0 +1,89 @@
+"""The evidence at looser thresholds, measured on the way back from the final one.
+
+The annealing's own estimates can be far too low: a mode that matters in the end may be nearly
+empty of particles on the way. So each threshold gets an importance stage of its own, which starts
+from the annealing's particles there *and* from the draws of the next stricter threshold.
+"""
+
+from dataclasses import dataclass, field
+from typing import Self
+
+import numpy as np
+
+from pymc_falsify.contracts import Array
+from pymc_falsify.sampling.importance import Importance
+from pymc_falsify.sampling.lab import Lab
+from pymc_falsify.sampling.particles import Particles
+from pymc_falsify.sampling.target import Target
+
+
+@dataclass
+class Path:
+    """`settings` are values of φ or tolerance, strictest first."""
+
+    settings: Array
+    thresholds: Array
+    stricter: Particles
+    log_evidences: list[float] = field(default_factory=list)
+    errors: list[float] = field(default_factory=list)
+    importance: Importance | None = None
+
+    @classmethod
+    def start(cls, target: Target, settings: list[float], found: Particles) -> Self:
+        thresholds = target.terms[0].rule.thresholds(np.array(settings), target.observed[0])
+        order = np.argsort(thresholds)
+        return cls(np.array(settings)[order], thresholds[order], found)
+
+    @property
+    def is_complete(self) -> bool:
+        return len(self.log_evidences) == len(self.settings)
+
+    def step(self, lab: Lab, trail: list[Particles], size: int) -> None:
+        if self.importance is None:
+            level = lab.target.level_at(self.thresholds[len(self.log_evidences), None])
+            seeds = self.stricter[level.contains(self.stricter)][: size // 4]
+            if not lab.target.is_weighted or not len(seeds):
+                # The earliest particles to meet the threshold are the most evenly spread.
+                met = [part[level.contains(part)] for part in trail]
+                seeds = Particles.join([seeds, Particles.join(met)[:size]])
+            if not len(seeds):
+                self._record(-np.inf, 0.0)
+                return
+            self.importance = Importance(level, seeds, size / 2, size, prior_fraction=0.05)
+        self.importance.step(lab)
+        if self.importance.outcome == "done":
+            self.stricter = self.importance.resampled(size, lab.rng)
+            self._record(self.importance.answer.log_evidence, self.importance.answer.se)
+        elif self.importance.outcome == "failed":
+            self._record(np.nan, np.nan)
+
+    def _record(self, log_evidence: float, se: float) -> None:
+        self.log_evidences.append(log_evidence)
+        self.errors.append(se)
+        self.importance = None
+
+
+def looser_settings(target: Target, thresholds: object) -> list[float]:
+    """The user's `thresholds`, checked, without the falsifier's own."""
+    if thresholds is None:
+        return []
+    if len(target.terms) != 1:
+        if isinstance(thresholds, str):
+            return []
+        raise ValueError(
+            f"thresholds needs a model with exactly one falsifier, and this has "
+            f"{len(target.terms)}. Run each setting separately."
+        )
+    rule, observed = target.terms[0].rule, target.observed[0]
+    automatic = isinstance(thresholds, str) and thresholds == "auto"
+    settings = rule.ladder() if automatic else np.unique(np.asarray(thresholds, dtype=float))
+    for setting in settings:
+        rule.at(setting)  # refuses a value that is out of range
+    settings = settings[~np.isclose(settings, rule.setting, rtol=1e-12, atol=0)]
+    looser = rule.thresholds(settings, observed) >= target.goals[0] if len(settings) else []
+    if not automatic and not np.all(looser):
+        raise ValueError(
+            f"thresholds {settings[~looser].tolist()} are stricter than the falsifier's own "
+            f"{rule.setting_name} of {rule.setting:g}. Give the falsifier the strictest value."
+        )
+    return settings[looser].tolist()

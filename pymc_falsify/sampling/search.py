@@ -1,0 +1,234 @@
+"""One population's way from the prior to the final level, a batch of simulations at a time.
+
+The cuts on the guides come down first, then those on the rules' own discrepancies, and then the
+weights are tempered in. Each level is chosen from all the states that the particles visited at
+the last one, not only from where they ended (Dau and Chopin, "Waste-free sequential Monte Carlo",
+2022).
+"""
+
+from dataclasses import dataclass, field
+from typing import Literal
+
+import numpy as np
+
+from pymc_falsify.contracts import Array
+from pymc_falsify.sampling.lab import Lab
+from pymc_falsify.sampling.mixture import Mixture
+from pymc_falsify.sampling.moves import Guide, Mover
+from pymc_falsify.sampling.particles import Level, Particles
+from pymc_falsify.sampling.schedule import Stage, has_stalled, lower_cuts, raise_beta
+from pymc_falsify.sampling.weights import first_appearances, log_sum, resample
+
+PRIOR_BATCHES = 3
+#: Batches to spend on finding anything finite in the prior, or anything below a plateau.
+PATIENCE = 60
+_MAX_VISITS = 8
+
+
+@dataclass
+class Search:
+    """Particle i belongs to island `i % islands`. Islands share levels but no ancestors."""
+
+    size: int
+    level: Level
+    log_evidences: Array  # of the level, by each island
+    #: A level ends once particles keep no more than this correlation with their ancestors.
+    memory_goal: float
+    max_sweeps: int
+    outcome: Literal["reached", "stalled", "barren"] | None = None
+    stages: list[Stage] = field(default_factory=list)
+    visits: list[Particles] = field(default_factory=list)
+    #: A sample of each level passed, from which looser thresholds are revisited.
+    trail: list[Particles] = field(default_factory=list)
+    population: Particles | None = None
+    guides: list[Guide] = field(default_factory=list)
+    mover: Mover = field(default_factory=Mover)
+    memory: Array = field(default_factory=lambda: np.zeros(1))
+    sweeps: int = 0
+    stride: int = 1
+    few_ancestors: bool = False
+    guides_failed: bool = False
+    #: The most sweeps that any level needed.
+    hardest: int = 0
+
+    @property
+    def islands(self) -> int:
+        return len(self.log_evidences)
+
+    @property
+    def log_evidence(self) -> float:
+        return float(log_sum(self.log_evidences) - np.log(self.islands))
+
+    @property
+    def was_rugged(self) -> bool:
+        return self.hardest >= self.max_sweeps
+
+    def step(self, lab: Lab) -> None:
+        if self.population is None:
+            self.visits.append(lab.run_prior(self.size))
+            alive = sum(self.level.contains(batch).sum() for batch in self.visits)
+            enough = len(self.visits) >= PRIOR_BATCHES and alive >= self.size / 2
+            if enough or len(self.visits) >= PATIENCE:
+                self._advance(lab) if alive else self._end("barren")
+            return
+        self.memory = self.memory * (
+            1 - self.mover.sweep(self.population, self.level, self.guides, lab)
+        )
+        self.sweeps += 1
+        if self.sweeps % self.stride == 0:
+            self.visits.append(self.population[np.arange(self.size)])
+        if len(self.visits) > _MAX_VISITS:
+            self.visits, self.stride = self.visits[::-2][::-1], 2 * self.stride
+        if self.memory.mean() <= self.memory_goal or self.sweeps >= self.max_sweeps:
+            self._advance(lab)
+
+    def _advance(self, lab: Lab) -> None:
+        final = self._is_final(self.level, lab)
+        if self.population is not None:
+            if lab.tighten(self.population, self.level, 0.005 if final else 0.1):
+                self.population = lab.run(self.population.points, self.population.log_prior)
+                self._recover(lab)
+                return
+            if self.sweeps % self.stride:
+                self.visits[-1] = self.population[np.arange(self.size)]
+        visited = Particles.join(self.visits)
+        if final and not self.few_ancestors and self.population is not None:
+            self._end("reached")
+            return
+        level = self.level if self.few_ancestors else self._next_level(visited, lab)
+        if level is None:
+            if self.population is None:
+                level = self.level
+            elif self.sweeps < PATIENCE:
+                return
+            else:
+                self._stall(lab)
+                return
+        else:
+            self.hardest = max(self.hardest, self.sweeps)
+        self._enter(level, visited, lab)
+        goals, columns = lab.target.goals, self._columns(lab)
+        window = 2 * (4 + lab.target.space.dimension * 0.7)
+        if len(columns) and has_stalled(self.stages, columns, goals, window):
+            self._stall(lab)
+
+    def _recover(self, lab: Lab) -> None:
+        """Carry on after the scores were recomputed more accurately."""
+        assert self.population is not None
+        if self.level.contains(self.population).mean() < 0.25:
+            # The level was an artefact of solver error, so back up to where the particles are.
+            scores = np.quantile(self.population.scores, 0.9, axis=0, method="lower")
+            self.level = Level(np.maximum(self.level.cuts, scores), 0.0)
+        self.visits = [self.population[np.arange(self.size)]]
+        self.memory, self.sweeps, self.stride = np.ones(self.size), 0, 1
+
+    def _is_final(self, level: Level, lab: Lab) -> bool:
+        n_terms = len(lab.target.terms)
+        met = (level.cuts[:n_terms] <= lab.target.goals[:n_terms]).all()
+        return bool(met and (level.beta == 1 or not lab.target.is_weighted))
+
+    def _columns(self, lab: Lab) -> Array:
+        """The columns of scores that are being lowered."""
+        goals, leading = lab.target.goals, lab.target.leading
+        if not self.guides_failed and (self.level.cuts[leading] > goals[leading]).any():
+            return leading
+        own = np.arange(len(leading))
+        return own if (self.level.cuts[own] > goals[own]).any() else own[:0]
+
+    def _next_level(self, visited: Particles, lab: Lab) -> Level | None:
+        inside = visited[self.level.contains(visited)]
+        columns, goals = self._columns(lab), lab.target.goals
+        if not len(columns):
+            return Level(self.level.cuts, raise_beta(inside.log_weight, self.level.beta))
+        own = np.arange(len(lab.target.terms))
+        if (inside.scores[:, own] <= goals[own]).all(axis=1).mean() >= 0.15:
+            columns = own  # the rules themselves are within reach, so skip the guides
+        lowered = lower_cuts(inside.scores[:, columns], goals[columns])
+        if lowered is None:
+            return None
+        cuts = self.level.cuts.copy()
+        cuts[columns] = lowered
+        if (cuts[own] <= goals[own]).all():
+            cuts = np.minimum(cuts, goals)
+        return Level(cuts, 0.0)
+
+    def _enter(self, level: Level, visited: Particles, lab: Lab) -> None:
+        """Reweight the visited states to `level`, resample them, and fit new proposals."""
+        log_weights = Level(level.cuts, level.beta - self.level.beta).log_factor(visited)
+        by_island = log_weights.reshape(-1, self.islands)
+        gains = log_sum(by_island) - np.log(len(by_island))
+        self.log_evidences = self.log_evidences + gains
+        chosen = np.empty(self.size, dtype=int)
+        for island in range(self.islands):
+            # An extinct island counts as zero evidence, and goes on with borrowed particles.
+            source = island if np.isfinite(gains[island]) else int(gains.argmax())
+            rows = resample(by_island[:, source], self.size // self.islands, lab.rng)
+            chosen[island :: self.islands] = rows * self.islands + source
+        self.population = visited[chosen]
+        self.trail.append(self.population[: max(self.size // 4, 1)].distinct())
+        worst = self.population.scores[:, : len(lab.target.terms)].max(axis=0)
+        spent = lab.tally.n_simulations
+        self.stages.append(Stage(level.cuts, worst, level.beta, self.log_evidence, spent))
+
+        ancestors = len(first_appearances(self.population.points)[0])
+        dimension = visited.points.shape[1]
+        few = ancestors < min(10 + 3 * dimension, self.size / 5)
+        self.few_ancestors = few and not self.few_ancestors
+        self.level = level
+        if self._is_final(level, lab) and ancestors > self.size / 2 and self.islands == 1:
+            if not lab.tighten(self.population, level, 0.005):
+                self.visits = [self.population]
+                self._end("reached")
+                return
+            self.population = lab.run(self.population.points, self.population.log_prior)
+            self._recover(lab)
+        # With islands, each half is moved by proposals from the other, so that none is biased.
+        halves = (
+            [self.population.points]
+            if self.islands == 1
+            else [self.population.points[1::2], self.population.points[::2]]
+        )
+        if few:
+            spread = visited.points[np.isfinite(visited.log_weight)]
+            shrink = 0.5 * np.exp(gains.max() / dimension)
+            halves = [
+                points + shrink * _differences(spread, len(points), lab.rng) for points in halves
+            ]
+        self.guides = [_guide(points, lab.rng) for points in halves]
+        self.visits, self.memory, self.sweeps, self.stride = [], np.ones(self.size), 0, 1
+
+    def _stall(self, lab: Lab) -> None:
+        columns = self._columns(lab)
+        if self.guides_failed or (columns < len(lab.target.terms)).all():
+            self._end("stalled")
+            return
+        # Nothing here survives, but the closest model is closest by the rule's own measure.
+        self.guides_failed = True
+        cuts = self.level.cuts.copy()
+        cuts[len(lab.target.terms) :] = np.inf
+        assert self.population is not None
+        cuts[: len(lab.target.terms)] = self.population.scores[:, : len(lab.target.terms)].max(
+            axis=0
+        )
+        self.level = Level(cuts, 0.0)
+        self.sweeps = 0
+
+    def _end(self, outcome: Literal["reached", "stalled", "barren"]) -> None:
+        self.outcome = outcome
+
+
+def _differences(points: Array, n: int, rng: np.random.Generator) -> Array:
+    return np.subtract(*points[rng.integers(len(points), size=(2, n))])
+
+
+def _guide(points: Array, rng: np.random.Generator) -> Guide:
+    dimension = points.shape[1]
+    mixture = Mixture.fit(
+        points,
+        np.ones(len(points)),
+        rng,
+        broad_share=0.05,
+        iterations=8,
+        max_points=max(2000, 100 * dimension),
+    )
+    return Guide(mixture, points.copy())
