@@ -2,6 +2,7 @@
 
 from pymc_falsify.falsifiers.combined import combine_errors, of_measured, of_predicted
 from pymc_falsify.falsifiers.falsifier import Falsifier
+from pymc_falsify.falsifiers.features import natural_frequencies, peak_frequencies, power_spectrum
 from pymc_falsify.falsifiers.likelihood import Likelihood
 from pymc_falsify.falsifiers.residuals import Residuals
 from pymc_falsify.falsifiers.rules import (
@@ -24,6 +25,9 @@ __all__ = [
     "Residuals",
     "Unfalsified",
     "combine_errors",
+    "natural_frequencies",
     "of_measured",
     "of_predicted",
+    "peak_frequencies",
+    "power_spectrum",
 ]

@@ -22,7 +22,7 @@ from pymc_falsify.falsifiers.memo import Memo, digest
 from pymc_falsify.falsifiers.residuals import Residuals
 from pymc_falsify.falsifiers.term import Scorer
 
-ROUND_PHIS = (0.01, 0.05, 0.1, 0.2, 0.3, 0.4, 0.5, 0.6, 0.7, 0.8, 0.9, 0.95, 0.98, 0.99, 0.999)
+ROUND_PHIS = (0.1, 0.3, 0.5, 0.7, 0.9, 0.95, 0.99, 0.999)
 
 
 class Falsifier(Scorer):

@@ -1,5 +1,6 @@
 """NumPy inside a graph, and what becomes of this package's Ops when PyTensor compiles one."""
 
+import warnings
 from collections.abc import Callable, Sequence
 from functools import cache
 from typing import Any
@@ -32,19 +33,24 @@ class Computed(Op):
         self.function = function
         self.shapes = shapes
         self.graph = graph
+        self.compiled = False
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        # A compiled function that is sent to another process is linked again, but not rewritten.
+        self.__dict__.update(state)
+        if self.compiled:
+            _register_with_numba()
 
     def make_node(self, *inputs: Any) -> Apply:
         tensors = [pt.as_tensor_variable(value) for value in inputs]
         return Apply(self, tensors, [pt.tensor(dtype="float64", shape=s) for s in self.shapes])
 
-    def compute(self, *inputs: Array) -> list[Array]:
-        with np.errstate(all="ignore"):
-            # Copied, because the function may remember them and compiled code works in place.
-            return [np.array(value, dtype=float, order="C") for value in self.function(*inputs)]
-
     def perform(self, node: Apply, inputs: list[Array], outputs: list[list[Any]]) -> None:
-        for cell, value in zip(outputs, self.compute(*inputs), strict=True):
-            cell[0] = value
+        with np.errstate(all="ignore"):
+            results = self.function(*inputs)
+        for cell, value in zip(outputs, results, strict=True):
+            # Copied, because the function may remember it and compiled code works in place.
+            cell[0] = np.array(value, dtype=float, order="C")
 
 
 @_vectorize_node.register(Computed)
@@ -60,6 +66,7 @@ def _lower(graph: FunctionGraph, node: Apply) -> list[Variable] | None:
         return node.inputs[:1]
     if node.op.graph is not None:
         return [node.op.graph(*node.inputs)]
+    node.op.compiled = True
     _register_with_numba()
     return None
 
@@ -71,29 +78,14 @@ optdb.register(
     dfs_rewriter(_lower),
     "minimum_compile",
     position=0.005,
-    use_db_name_as_tag=False,
 )
 
 
 @cache
 def _register_with_numba() -> None:
-    import numba
-    from pytensor.link.numba.dispatch import basic
+    from pytensor.link.numba.dispatch.basic import generate_fallback_impl, numba_funcify
 
-    @basic.numba_funcify.register(Computed)
-    def call_python(op: Computed, node: Apply, **kwargs: Any) -> Callable[..., Any]:
-        kinds = [basic.get_numba_type(output.type) for output in node.outputs]
-        single = len(kinds) == 1
-        kind = kinds[0] if single else numba.types.Tuple(kinds)
-
-        def compute(inputs: tuple[Array, ...]) -> Any:
-            results = op.compute(*inputs)
-            return results[0] if single else tuple(results)
-
-        @basic.numba_njit
-        def computed(*inputs: Array) -> Any:
-            with numba.objmode(result=kind):
-                result = compute(inputs)
-            return result
-
-        return computed
+    @numba_funcify.register(Computed)
+    def call_python(op: Computed, node: Apply, **kwargs: Any) -> Any:
+        with warnings.catch_warnings(action="ignore"):  # calling NumPy is the purpose
+            return generate_fallback_impl(op, node)

@@ -147,8 +147,8 @@ class NMSE(Falsifier):
         raise TypeError("NMSE has no weighted form. Use LikelihoodSidak(sigma).kernel().")
 
     def ladder(self) -> Array:
-        decades = range(min(int(np.log10(self.tolerance)) - 2, 0), 3)
-        return np.union1d([float(f"{m}e{e}") for e in decades for m in (1, 2, 5)], self.tolerance)
+        decades = range(int(np.ceil(np.log10(self.tolerance))), 3)
+        return np.union1d([float(f"1e{decade}") for decade in decades], self.tolerance)
 
     def describe_errors(self, observed: Array) -> str:
         return "none"

@@ -1,0 +1,5 @@
+"""Ground motions."""
+
+from pymc_falsify.io.ground_motion import read_ground_motion
+
+__all__ = ["read_ground_motion"]

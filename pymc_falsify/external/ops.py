@@ -1,0 +1,110 @@
+"""An outside simulator in a graph."""
+
+import math
+import warnings
+from dataclasses import dataclass
+from functools import cache
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import pytensor.tensor as pt
+from pytensor.compile.mode import optdb
+from pytensor.graph.basic import Apply, Variable
+from pytensor.graph.fg import FunctionGraph
+from pytensor.graph.rewriting.basic import dfs_rewriter, node_rewriter
+
+from pymc_falsify.contracts import Array, ForwardOp
+
+if TYPE_CHECKING:
+    from pymc_falsify.external.simulator import External
+
+
+@dataclass(frozen=True)
+class Layout:
+    """The name, shape and dtype of each parameter in a flat vector."""
+
+    fields: tuple[tuple[str, tuple[int, ...], str], ...]
+
+    def unpack(self, row: Array) -> dict[str, Any]:
+        """Python numbers and fresh arrays. Discrete parameters are integers again."""
+        params, start = {}, 0
+        for name, shape, dtype in self.fields:
+            stop = start + math.prod(shape)
+            value = row[start:stop].reshape(shape).astype(float if "float" in dtype else int)
+            params[name], start = value if shape else value.item(), stop
+        return params
+
+    def key(self, row: Array) -> tuple[Any, bytes]:
+        """Equal for equal parameters, whatever their dtypes."""
+        return tuple(field[:2] for field in self.fields), np.asarray(row, dtype=float).tobytes()
+
+    def describe(self, row: Array) -> str:
+        return ", ".join(f"{name}={value!s:.60}" for name, value in self.unpack(row).items())
+
+
+class ExternalOp(ForwardOp):
+    """A `strict` one raises on an unfinished run, for callers that do not read the status."""
+
+    __props__ = ("external", "layout", "strict")
+    costly = True
+
+    def __init__(self, external: "External", layout: Layout, strict: bool = False) -> None:
+        self.external, self.layout, self.strict = external, layout, strict
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        # A compiled function that is sent to another process is linked again, but not rewritten.
+        self.__dict__.update(state)
+        if self.strict:
+            _register_with_numba()
+
+    def make_node(self, accuracy: Any, parameters: Any) -> Apply:
+        inputs = [pt.as_tensor_variable(accuracy), pt.as_tensor_variable(parameters)]
+        batch = inputs[1].type.shape[:-1]
+        values = pt.tensor(dtype="float64", shape=batch + self.external.shape)
+        return Apply(self, inputs, [values, pt.tensor(dtype="int8", shape=batch)])
+
+    def perform(self, node: Apply, inputs: list[Array], outputs: list[list[Any]]) -> None:
+        outputs[0][0], outputs[1][0] = self.external.run(self.layout, inputs[1])
+        if self.strict:
+            self.external.require_finished(outputs[1][0])
+
+    def infer_shape(self, node: Apply, shapes: list[Any]) -> list[Any]:
+        batch = tuple(shapes[1][:-1])
+        return [batch + self.external.shape, batch]
+
+    def do_constant_folding(self, fgraph: FunctionGraph, node: Apply) -> bool:
+        return False
+
+    def remember(self, parameters: Array, values: Array) -> None:
+        self.external.remember(self.layout, parameters, values)
+
+    def explain_unfinished(self) -> str:
+        return self.external.explain_unfinished()
+
+    def fingerprint(self) -> str:
+        fields = [field[:2] for field in self.layout.fields]
+        return f"{self.external.fingerprint} {fields} -> {self.external.shape}"
+
+    def __str__(self) -> str:
+        return repr(self.external)
+
+
+@node_rewriter([ExternalOp])
+def _make_strict(graph: FunctionGraph, node: Apply) -> list[Variable] | None:
+    """The sampler never compiles a graph. Whatever does would take NaN for a verdict."""
+    _register_with_numba()
+    op = node.op
+    return None if op.strict else ExternalOp(op.external, op.layout, strict=True)(*node.inputs)
+
+
+optdb.register("pymc_falsify_strict", dfs_rewriter(_make_strict), "minimum_compile", position=0.005)
+
+
+@cache
+def _register_with_numba() -> None:
+    from pytensor.link.numba.dispatch.basic import generate_fallback_impl, numba_funcify
+
+    @numba_funcify.register(ExternalOp)
+    def call_python(op: ExternalOp, node: Apply, **kwargs: Any) -> Any:
+        with warnings.catch_warnings(action="ignore"):  # calling Python is the purpose
+            return generate_fallback_impl(op, node)
