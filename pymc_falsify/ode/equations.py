@@ -11,7 +11,7 @@ from pytensor.graph.basic import Variable
 from pytensor.tensor.variable import TensorVariable
 
 from pymc_falsify.contracts import Array
-from pymc_falsify.ode.kernel import SETTINGS, TIGHTEST_RTOL, Problem
+from pymc_falsify.ode.block import SETTINGS, TIGHTEST_RTOL, Problem
 from pymc_falsify.ode.ops import Prepare, Solve
 from pymc_falsify.ode.signals import (
     Signal,
@@ -46,9 +46,9 @@ class ODE:
     observe : callable, optional
         `observe(t, y, p, u)` returns one output or several. By default they are the states.
     rtol : float
-        The error allowed in one step, as a fraction of each state's peak so far.
+        The error to aim for over the whole solve, as a fraction of each state's peak.
     atol : float or sequence, optional
-        If given, a step's error is held to `atol + rtol * abs(y)` instead, for each state. Use it
+        If given, errors are measured against `atol + rtol * abs(y)` instead, for each state. Use it
         where a state matters after it has decayed far below its peak.
     max_steps : int
         The steps that one method may take, beyond one per output time and input sample.
@@ -67,7 +67,7 @@ class ODE:
         params: Sequence[str],
         y0: Any,
         observe: Callable[..., Any] | None = None,
-        rtol: float = 3e-6,
+        rtol: float = 1e-4,
         atol: Any = None,
         *,
         max_steps: int = 1_000_000,

@@ -89,8 +89,14 @@ def apply(op: str, *values: Value) -> Expr:
             return -b
         case "mul" | "div" if a.equals(0) or b.equals(1):
             return a
+        case "and" if a.equals(0):
+            return a
         case "mul" if b.equals(0) or a.equals(1):
             return b
+        case "mul" if a.equals(-1) or b.equals(-1):
+            return -(b if a.equals(-1) else a)
+        case "neg" if a.op == "neg":
+            return a.args[0]
         case "div" if b.fixed and not a.fixed:
             return a * (1 / b)  # the reciprocal leaves the stepping loop
         case "select" if a.op == "constant":
@@ -107,8 +113,8 @@ def _small_power(base: Expr, exponent: float) -> Expr:
         return 1 / _small_power(base, -exponent)
     if exponent % 1:
         return _small_power(base, exponent - 0.5) * apply("sqrt", base)
-    if exponent == 0:
-        return as_expr(1)
+    if exponent <= 1:
+        return base if exponent else as_expr(1)
     result = base if exponent % 2 else as_expr(1)
     return result * _small_power(base * base, exponent // 2)
 

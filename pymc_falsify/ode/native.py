@@ -72,11 +72,8 @@ def _caller(solver: Solver) -> Callable[..., float]:
 
 @register_funcify_and_cache_key(Solve)
 def _funcify_solve(op: Solve, node: Apply, **kwargs: Any) -> tuple[Callable[..., Any], str]:
-    call, n_rungs, first_adaptive = (
-        _caller(op.solver),
-        len(op.solver.ladder),
-        op.solver.first_adaptive,
-    )
+    call, first_adaptive = _caller(op.solver), op.solver.first_adaptive
+    rungs = tuple((float(rung.allowance), float(rung.substeps)) for rung in op.solver.ladder)
     n_outputs, n_parameters = op.problem.system.n_outputs, op.problem.system.n_parameters
     last_axis = (n_outputs,) if n_outputs > 1 else ()
     directions = n_parameters * op.problem.sensitivities
@@ -97,8 +94,9 @@ def _funcify_solve(op: Solve, node: Apply, **kwargs: Any) -> tuple[Callable[...,
             *(values, derivatives, status, queue, effort),
         )
         rung = 0 if max(len(times), len(pieces)) >= FINE_GRID else first_adaptive
-        while left > 0 and rung < n_rungs:
-            left = int(call(rung, arrays, (accuracy.item(), float(len(times)), float(left))))
+        while left > 0 and rung < len(rungs):
+            numbers = accuracy.item(), *rungs[rung], float(len(times)), float(left)
+            left = int(call(rung, arrays, numbers))
             rung += 1
         if left > 0 and directions == 0:
             raise RuntimeError(UNFINISHED)

@@ -14,7 +14,7 @@ from pytensor.graph.op import Op
 from pytensor.graph.rewriting.basic import dfs_rewriter, node_rewriter
 
 from pymc_falsify.contracts import Array, ForwardOp, Status
-from pymc_falsify.ode.kernel import Problem
+from pymc_falsify.ode.block import Problem
 from pymc_falsify.ode.signals import checked_samples, checked_times, polynomial_pieces
 from pymc_falsify.ode.solver import Solver, solver_for
 

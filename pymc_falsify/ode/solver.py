@@ -5,26 +5,41 @@ import os
 import threading
 from collections.abc import Callable
 from functools import cache
+from typing import NamedTuple
 
 import numpy as np
 
 from pymc_falsify.contracts import Array
 from pymc_falsify.ode import jit
-from pymc_falsify.ode.kernel import ARRAYS, NUMBERS, Adaptive, Method, OnGrid, Problem, write_kernel
-from pymc_falsify.ode.steppers import KUTTA4, RODAS4, TSITOURAS5
+from pymc_falsify.ode.block import Problem
+from pymc_falsify.ode.control import Adaptive, OnGrid
+from pymc_falsify.ode.kernel import ARRAYS, NUMBERS, Method, write_kernel
+from pymc_falsify.ode.steppers import CLASSICAL4, RODAS4, TSITOURAS5
 from pymc_falsify.threads import available_cores, thread_map
+
+
+class Rung(NamedTuple):
+    method: Method
+    #: The factor on the tolerance. `OnGrid` spends it over the solve, `Adaptive` in each step.
+    #: Particles that fall further have more cycles in which errors grow, so they get less.
+    allowance: float
+    #: Steps per grid interval, under `OnGrid`.
+    substeps: float = 1
+
 
 #: Cheapest first. The last must be adaptive, as only such a method blanks what it cannot finish.
 LADDER = (
-    Method(OnGrid, KUTTA4, allowance=4),
-    Method(OnGrid, TSITOURAS5),
-    Method(Adaptive, TSITOURAS5),
-    Method(Adaptive, RODAS4),
+    Rung(Method(OnGrid, CLASSICAL4), 3),
+    Rung(Method(OnGrid, TSITOURAS5), 0.3),
+    Rung(Method(OnGrid, TSITOURAS5), 0.2, substeps=2),
+    Rung(Method(OnGrid, TSITOURAS5), 0.15, substeps=4),
+    Rung(Method(Adaptive, TSITOURAS5), 1e-3),
+    Rung(Method(Adaptive, RODAS4), 1e-2),
 )
 #: A grid with fewer points is seldom fine enough to step on, and not worth compiling for.
 FINE_GRID = 64
 #: Particles that a thread takes at once: enough to fill the lanes of the later methods too.
-CHUNK = 1024
+CHUNK = 4096
 
 Kernel = ctypes.CFUNCTYPE(
     ctypes.c_double, *[ctypes.c_void_p] * len(ARRAYS), *[ctypes.c_double] * len(NUMBERS)
@@ -42,22 +57,25 @@ if hasattr(os, "register_at_fork"):
 class Solver:
     """The kernels of one problem, each compiled when a particle first needs it."""
 
-    def __init__(self, problem: Problem, ladder: tuple[Method, ...]) -> None:
+    def __init__(self, problem: Problem, ladder: tuple[Rung, ...]) -> None:
         self.problem, self.ladder = problem, ladder
-        self.first_adaptive = [method.control for method in ladder].index(Adaptive)
-        self._kernels: dict[int, Callable[..., float]] = {}
+        self.first_adaptive = sum(rung.method.control is OnGrid for rung in ladder)
+        self._kernels: list[Callable[..., float] | None] = [None] * len(ladder)
 
     def source(self, rung: int) -> str:
-        """The LLVM IR of one method."""
-        method = self.ladder[rung]
+        """The LLVM IR of one rung."""
+        method = self.ladder[rung].method
         return str(write_kernel(self.problem, method, _lanes(self.problem, method)))
 
     def kernel(self, rung: int) -> Callable[..., float]:
-        if rung not in self._kernels:
+        while (kernel := self._kernels[rung]) is None:
             with _compiling:
-                if rung not in self._kernels:
-                    self._kernels[rung] = Kernel(jit.load(self.source(rung)))
-        return self._kernels[rung]
+                if self._kernels[rung] is None:
+                    kernel = Kernel(jit.load(self.source(rung)))
+                    for index, other in enumerate(self.ladder):
+                        if other.method == self.ladder[rung].method:
+                            self._kernels[index] = kernel
+        return kernel
 
     def solve(
         self, accuracy: float, parameters: Array, times: Array, pieces: Array, settings: Array
@@ -84,7 +102,8 @@ class Solver:
             addresses = (*shared, queue.ctypes.data, effort.ctypes.data)
             left = len(queue)
             for rung in range(first, len(self.ladder)):
-                left = int(self.kernel(rung)(*addresses, accuracy, len(times), left))
+                numbers = accuracy, *self.ladder[rung][1:], len(times), left
+                left = int(self.kernel(rung)(*addresses, *numbers))
                 if not left:
                     break
                 # A block takes as long as its hardest lane, so like goes with like.
@@ -113,4 +132,5 @@ def _lanes(problem: Problem, method: Method) -> int:
 
 @cache
 def solver_for(problem: Problem) -> Solver:
-    return Solver(problem, LADDER)
+    # The classical method's error estimate can be trusted only on polynomials.
+    return Solver(problem, LADDER if problem.system.is_polynomial else LADDER[1:])

@@ -1,4 +1,4 @@
-"""One step of each method, as expressions. The loops around them are in `kernel`."""
+"""One step of each method, as expressions. The loops around them are in `control`."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -29,7 +29,7 @@ def _combine(start: Sequence[Expr | float], weights: Sequence, vectors: list[Vec
 
 @dataclass(frozen=True)
 class RungeKutta:
-    """An explicit pair whose last stage is the new state, at time 1."""
+    """An explicit pair whose last two stages are at time 1, the last being the new state."""
 
     order: int
     #: Each stage's time, and its weights on the slopes before it.
@@ -44,8 +44,6 @@ class RungeKutta:
             stages.append(_combine(y, [h * weight for weight in row], slopes))
             slopes.append(rhs(t + time * h, stages[-1]))
         error = _combine([0] * len(y), [h * weight for weight in self.error], slopes)
-        if self.times[-2:] != (1, 1):
-            return Step(stages[-1], slopes[-1], error)
         moved = [a - b for a, b in zip(*stages[-2:], strict=True)]
         turned = [a - b for a, b in zip(*slopes[-2:], strict=True)]
         return Step(stages[-1], slopes[-1], error, (moved, turned))
@@ -133,12 +131,13 @@ def _factorize(matrix: list[Vector]) -> Callable[[Vector], Vector]:
 
 type Stepper = RungeKutta | Rosenbrock
 
-#: Kutta's 3/8 rule. Unlike the classical method's, its estimate also sees kinks and forcing.
-KUTTA4 = RungeKutta(
+#: The classical method. Its estimate compares two slopes at one time, so it is blind to kinks and
+#: to forcing that is not a cubic in time.
+CLASSICAL4 = RungeKutta(
     order=4,
-    times=(1 / 3, 2 / 3, 1, 1),
-    rows=((1 / 3,), (-1 / 3, 1), (1, -1, 1), (1 / 8, 3 / 8, 3 / 8, 1 / 8)),
-    error=(1 / 24, -1 / 8, 1 / 8, 1 / 8, -1 / 6),
+    times=(1 / 2, 1 / 2, 1, 1),
+    rows=((1 / 2,), (0, 1 / 2), (0, 0, 1), (1 / 6, 1 / 3, 1 / 3, 1 / 6)),
+    error=(0, 0, 0, 1 / 6, -1 / 6),
 )
 
 # fmt: off

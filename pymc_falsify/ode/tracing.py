@@ -17,6 +17,7 @@ from pytensor.tensor.elemwise import CAReduce, Elemwise
 from pytensor.tensor.subtensor import unflatten_index_variables
 
 from pymc_falsify.contracts import Array
+from pymc_falsify.ode.algebra import degree, factored
 from pymc_falsify.ode.expression import (
     Expr,
     Tape,
@@ -49,13 +50,29 @@ class System:
     def n_outputs(self) -> int:
         return len(self.observe.outputs)
 
+    @property
+    def switches(self) -> Tape:
+        """The steps of `rhs` whose values change by jumps."""
+        first = 1 + self.n_states + self.n_parameters + self.n_inputs
+        jumps = ("lt", "le", "floor", "rint")
+        steps = enumerate(self.rhs.steps, first)
+        return Tape(self.rhs.steps, tuple(i for i, (op, *_) in steps if op in jumps))
+
+    @property
+    def is_polynomial(self) -> bool:
+        """Whether `rhs` is a polynomial in the states, linear in the inputs, and free of time."""
+        degrees = [math.inf, *[0] * (self.n_states + self.n_parameters), *[1] * self.n_inputs]
+        fixed = range(1 + self.n_states, 1 + self.n_states + self.n_parameters)
+        leaves = {leaf(fixed=i in fixed): each for i, each in enumerate(degrees)}
+        return degree(self.rhs(*leaves), leaves) <= 1
+
 
 class Parameters(SimpleNamespace):
     """The `p` of the user's functions."""
 
     def __getattr__(self, name: str) -> Any:
         raise AttributeError(
-            f"p.{name} is not a parameter. Correct the name, or add it to params={list(vars(self))}."
+            f"p.{name} is not a parameter. Correct it, or add it to params={list(vars(self))}."
         )
 
 
@@ -78,19 +95,23 @@ def trace_system(
     u = None if input_shape is None else pt.tensor("u", shape=input_shape, dtype="float64")
     inputs = [t, y, *p.values(), *([] if u is None else [u])]
     arguments = (t, y, Parameters(**p), u)
-    slopes = _record("rhs", partial(rhs, *arguments), inputs, has_input=u is not None)
+    slopes = _record("rhs", partial(rhs, *arguments), inputs, p.values(), has_input=u is not None)
     if len(slopes.outputs) != n_states:
         raise ValueError(
             f"rhs returns {len(slopes.outputs)} derivatives, but y0 has {n_states} states. "
             "Return one derivative per state."
         )
     observed = partial(observe, *arguments) if observe else lambda: y
-    outputs = _record("observe", observed, inputs, has_input=u is not None)
+    outputs = _record("observe", observed, inputs, p.values(), has_input=u is not None)
     return System(y0, slopes, outputs, len(p), 0 if input_shape is None else math.prod(input_shape))
 
 
 def _record(
-    what: str, call: Callable[[], Any], inputs: list[Variable], has_input: bool = True
+    what: str,
+    call: Callable[[], Any],
+    inputs: list[Variable],
+    fixed: Any = (),
+    has_input: bool = True,
 ) -> Tape:
     try:
         result = call()
@@ -103,12 +124,16 @@ def _record(
             raise type(error)(f"{what} {advice}") from error
         error.add_note(f"Raised while running {what} on symbolic arguments.")
         raise
-    leaves = [_elementwise(lambda _: leaf(), np.empty(each.type.shape)) for each in inputs]
+    leaves = [
+        _elementwise(partial(leaf, fixed=each in fixed), np.empty(each.type.shape))
+        for each in inputs
+    ]
     arrays = _interpret(what, dict(zip(inputs, leaves, strict=True)), outputs)
     if any(array.ndim > 1 for array in arrays) or not sum(array.size for array in arrays):
         shapes = [array.shape for array in arrays]
         raise ValueError(f"{what} must give scalars or vectors, at least one, not shapes {shapes}.")
-    return Tape.record(_flat(leaves), _flat(arrays))
+    distinct = Tape.record(_flat(leaves), _flat(arrays))(*_flat(leaves))
+    return Tape.record(_flat(leaves), factored(distinct))
 
 
 def _advice(message: str, has_input: bool) -> str | None:
