@@ -3,6 +3,7 @@
 import os
 import pickle
 import threading
+from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Callable, Hashable, Sequence
 from concurrent.futures import BrokenExecutor, Executor, ProcessPoolExecutor, ThreadPoolExecutor
@@ -15,6 +16,7 @@ from weakref import WeakValueDictionary
 import cloudpickle
 
 type Task = Callable[[], Any]
+type Outcome = tuple[Any, Any, BaseException | None]  # a key, and its result or its error
 
 #: So that a model which is pickled and loaded in the same process finds its executor again.
 _executors: WeakValueDictionary[tuple[int, int], Any] = WeakValueDictionary()
@@ -31,7 +33,7 @@ class Workers:
             )
         self._executor = executor
         self._home = os.getpid(), id(executor)
-        self._scheduler = executor.scheduler.address if _is_dask(executor) else None
+        self._scheduler = executor.scheduler.address if executor and _is_dask(executor) else None
         if executor is not None:
             _executors[self._home] = executor
 
@@ -60,26 +62,21 @@ class Workers:
         executor = self._current()
         if executor is None:
             return _run_here(keys, task, finished, retries)
-        batch = _Batch(executor, task)
+        batch = (_DaskBatch if _is_dask(executor) else _PoolBatch)(executor, task)
         failures: dict[K, BaseException] = {}
         attempts: Counter[K] = Counter()
         try:
-            batch.check_portable(keys[0])
-            for key in keys:
-                batch.submit(key)
+            batch.submit(keys)
             while batch.pending:
-                key, future, shared_pool = batch.next_done()
-                try:
-                    result = future.result()
-                except (Exception, SystemExit) as error:
-                    # One crash fails every run in a process pool, and only one is to blame.
-                    attempts[key] += not (shared_pool and isinstance(error, BrokenExecutor))
+                for key, result, error in batch.outcomes():
+                    if error is None:
+                        finished(key, result)
+                        continue
+                    attempts[key] += batch.is_to_blame(key, error)
                     if attempts[key] <= retries:
-                        batch.submit(key)
+                        batch.submit([key])
                     else:
                         failures[key] = error
-                else:
-                    finished(key, result)
         finally:
             batch.close()
         return failures
@@ -103,52 +100,107 @@ def _run_here[K](
     return failures
 
 
-class _Batch:
+class _Batch(ABC):
     """The futures of one population."""
 
     def __init__(self, executor: Any, task: Callable[[Any], Task]) -> None:
         self._executor, self._task = executor, task
         self._done: SimpleQueue[Any] = SimpleQueue()
-        self._by_value = False
-        self.pending: dict[Any, tuple[Any, bool]] = {}
+        self.pending: dict[Any, Any] = {}
 
-    def check_portable(self, key: Any) -> None:
-        """A process pool pickles by name, which a lambda or a nested function does not have."""
-        if isinstance(self._executor, ProcessPoolExecutor):
-            try:
-                pickle.dumps(self._task(key))
-            except (pickle.PicklingError, AttributeError):
-                self._by_value = True
+    @abstractmethod
+    def submit(self, keys: Sequence[Any]) -> None: ...
 
-    def submit(self, key: Any) -> None:
-        task = _ByValue(self._task(key)) if self._by_value else self._task(key)
-        shared_pool = isinstance(self._executor, ProcessPoolExecutor)
-        if _is_dask(self._executor):
-            future = self._executor.submit(task, pure=False)
-        else:
+    @abstractmethod
+    def close(self) -> None:
+        """Cancel what is pending."""
+
+    def outcomes(self) -> list[Outcome]:
+        """Wait for at least one run."""
+        return [self._outcome(self._done.get())]
+
+    def is_to_blame(self, key: Any, error: BaseException) -> bool:
+        return True
+
+    def _watch(self, future: Any, key: Any) -> None:
+        self.pending[future] = key
+        future.add_done_callback(self._done.put)
+
+    def _outcome(self, future: Any) -> Outcome:
+        key = self.pending.pop(future)
+        try:
+            return key, future.result(), None
+        except (Exception, SystemExit) as error:
+            return key, None, error
+
+
+class _DaskBatch(_Batch):
+    """Submits and gathers in bulk, as each message to the scheduler costs milliseconds."""
+
+    def submit(self, keys: Sequence[Any]) -> None:
+        tasks = [self._task(key) for key in keys]
+        futures = self._executor.map(call, tasks, pure=False, key="external")
+        for future, key in zip(futures, keys, strict=True):
+            self._watch(future, key)
+
+    def outcomes(self) -> list[Outcome]:
+        futures = [self._done.get() for _ in range(max(1, self._done.qsize()))]
+        good = [future for future in futures if future.status == "finished"]
+        try:
+            results = dict(zip(good, self._executor.gather(good), strict=True))
+        except Exception:
+            results = {}  # one was lost with its worker, and then failed: ask for each
+        return [
+            (self.pending.pop(f), results[f], None) if f in results else self._outcome(f)
+            for f in futures
+        ]
+
+    def close(self) -> None:
+        if self.pending:
+            self._executor.cancel(list(self.pending))
+
+
+class _PoolBatch(_Batch):
+    """On a `concurrent.futures` executor."""
+
+    def __init__(self, executor: Any, task: Callable[[Any], Task]) -> None:
+        super().__init__(executor, task)
+        self._processes = isinstance(executor, ProcessPoolExecutor)
+        self._alone: set[Any] = set()
+
+    def submit(self, keys: Sequence[Any]) -> None:
+        by_value = self._processes and not _pickles_by_name(self._task(keys[0]))
+        for key in keys:
+            task = _ByValue(self._task(key)) if by_value else self._task(key)
             try:
                 future = self._executor.submit(call, task)
             except BrokenExecutor:
-                if not shared_pool:
+                if not self._processes:
                     raise
                 self._executor = _SeparateProcesses(self._executor)
-                return self.submit(key)
-        self.pending[future] = key, shared_pool
-        future.add_done_callback(self._done.put)
+                future = self._executor.submit(call, task)
+            if isinstance(self._executor, _SeparateProcesses):
+                self._alone.add(key)
+            self._watch(future, key)
 
-    def next_done(self) -> tuple[Any, Any, bool]:
-        future = self._done.get()
-        key, shared_pool = self.pending.pop(future)
-        return key, future, shared_pool
+    def is_to_blame(self, key: Any, error: BaseException) -> bool:
+        """One crash fails every run in a process pool."""
+        return not (self._processes and isinstance(error, BrokenExecutor)) or key in self._alone
 
     def close(self) -> None:
-        if not _is_dask(self._executor):
-            for future in self.pending:
-                future.cancel()
-        elif self.pending:
-            self._executor.cancel(list(self.pending))
+        for future in self.pending:
+            future.cancel()
         if isinstance(self._executor, _SeparateProcesses):
             self._executor.shutdown()
+
+
+def _pickles_by_name(task: Task) -> bool:
+    """A process pool needs that, and a lambda or a nested function does not."""
+    try:
+        pickle.dumps(task)
+    except (pickle.PicklingError, AttributeError):
+        return False
+    return True
 
 
 class _ByValue:

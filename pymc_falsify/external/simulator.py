@@ -198,7 +198,7 @@ class External:
         elif array.shape != self.shape:
             problem = f"shape {array.shape}, but External was given shape={self.shape}"
         else:
-            return np.array(array.astype(float).filled(np.nan))
+            return np.array(np.ma.filled(array.astype(float), np.nan))
         raise ValueError(f"{self.name}({layout.describe(row)}) returned {problem}.")
 
     def _check_names(self, params: Mapping[str, Any]) -> None:

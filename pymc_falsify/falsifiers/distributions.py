@@ -141,6 +141,14 @@ class Distribution(ErrorLaw):
     def require_cdf(self) -> None:
         self._apply(pm.logcdf, self._template.type())
 
+    def has_quantiles(self) -> bool:
+        """Whether they can be found, once for all models."""
+        try:
+            self.require_cdf()
+        except TypeError:
+            return False
+        return is_data(*self.inputs)
+
     def centre(self) -> Graph:
         return self._marks()[0]
 

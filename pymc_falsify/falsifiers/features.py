@@ -192,7 +192,7 @@ def _highest_peaks(power: Array, count: int) -> Array:
 
 
 def _frequencies(mass: Array, stiffness: Array) -> Array:
-    """Solves M x = μ (K + s M) x, which, unlike K x = λ M x, allows a singular M and a singular K."""
+    """Solves M x = μ (K + s M) x, which unlike K x = λ M x allows M or K to be singular."""
     for name, matrix in (("mass", mass), ("stiffness", stiffness)):
         size = np.abs(matrix).max(axis=(-2, -1), keepdims=True)
         if (np.abs(matrix - matrix.mT) > 1e-6 * size).any():

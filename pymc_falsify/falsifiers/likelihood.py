@@ -8,8 +8,9 @@ import pytensor.tensor as pt
 from pymc_falsify.batching import BatchFunction, evaluate
 from pymc_falsify.contracts import Array
 from pymc_falsify.falsifiers.arrays import is_data, match_table
-from pymc_falsify.falsifiers.distributions import is_constant
+from pymc_falsify.falsifiers.distributions import Distribution, is_constant
 from pymc_falsify.falsifiers.laws import Graph
+from pymc_falsify.falsifiers.residuals import Residuals
 from pymc_falsify.falsifiers.term import Scorer
 
 
@@ -42,6 +43,13 @@ class Likelihood(Scorer):
         # Some densities are constant, or NaN, at an error that is not finite.
         density = pt.switch((pt.abs(error) < np.inf) & (density > -np.inf), density, -np.inf)
         return density if complete else pt.switch(missing, 0, density)
+
+    def misfit(self, prediction: Graph, observed: Graph) -> Graph:
+        """The vector of standardised residuals, or of plain ones for a law without quantiles."""
+        residuals = Residuals(self.errors, prediction, observed)
+        if isinstance(self.errors, Distribution) and not self.errors.has_quantiles():
+            return residuals.values
+        return residuals.standardised
 
     def identity(self, observed: Array) -> dict[str, str]:
         """Exact likelihoods of the same data are all comparable."""

@@ -1,6 +1,6 @@
 """What the Benjamini-Hochberg rules need: scores and levels by the rank of a p-value."""
 
-from functools import partial
+from functools import cache, partial
 
 import numpy as np
 import pytensor.tensor as pt
@@ -14,6 +14,7 @@ from pymc_falsify.falsifiers.residuals import Residuals
 
 #: Sharing levels among laws of different shapes takes a table of this many squared.
 MAX_MIXED_MEASUREMENTS = 1000
+_DROPPED_BITS = 47  # which leaves the exponent and five bits of the mantissa
 
 
 def rank_fractions(count: Graph) -> Graph:
@@ -47,31 +48,37 @@ def _largest_of_surprises(surprises: Array, offsets: Array) -> tuple[Array]:
 
 
 def _largest_of_normal_scores(squares: Array, offsets: Array) -> tuple[Array]:
-    """Evaluates a tail only at the ranks that can hold the largest value.
+    """The same, evaluating a tail only at the one or two ranks that can hold the largest value.
 
-    The surprise of a score z is z²/2 + g(z), where g rises from 0, and slowly. So with g known
-    at a few ranks, each other rank is bounded by the g of the nearest one above it.
+    Twice the surprise of a score z is z² + g(z²), and g rises so slowly that a table bounds it
+    closely from above.
     """
+    count = squares.shape[-1]
+    ordered = np.sort(squares.reshape(-1, count))
+    upper = _slow_part_ceilings().take(ordered.view(np.int64) >> _DROPPED_BITS, mode="clip")
+    upper += ordered
+    upper += 2 * offsets
+
+    def exact(index: Array) -> Array:
+        square = ordered.take(index)
+        return square + _slow_part(square) + 2 * offsets.take(index % count)
+
+    largest = exact(upper.argmax(axis=1) + count * np.arange(len(upper)))
+    rivals = np.flatnonzero(upper > largest[:, None])
+    np.maximum.at(largest, rivals // count, exact(rivals))
+    return (largest.reshape(squares.shape[:-1]) / 2,)
+
+
+def _slow_part(squares: Array) -> Array:
     from scipy.special import erfcx
 
-    def slow_part(halves: Array) -> Array:
-        return -np.log(erfcx(np.sqrt(halves)))
+    return -2 * np.log(erfcx(np.sqrt(squares / 2)))
 
-    count = squares.shape[-1]
-    halves = squares.reshape(-1, count) * 0.5
-    halves.sort()
-    values = halves + offsets
-    ends = (
-        count - np.unique(np.geomspace(1, count, int(1.5 * np.log2(count)) + 1).astype(int))[::-1]
-    )
-    starts = np.concatenate([[0], ends[:-1] + 1])
-    known = slow_part(halves[:, ends])
-    largest = (values[:, ends] + known).max(axis=1)
-    needed = np.repeat(largest[:, None] - known, ends - starts + 1, axis=1)
-    open_ranks = np.flatnonzero(values > needed)
-    exact = values.ravel()[open_ranks] + slow_part(halves.ravel()[open_ranks])
-    np.maximum.at(largest, open_ranks // count, exact)
-    return (largest.reshape(squares.shape[:-1]),)
+
+@cache
+def _slow_part_ceilings() -> Array:
+    """Indexed by a float's leading bits: the value at the next float with other leading bits."""
+    return _slow_part((np.arange(1, 2 ** (63 - _DROPPED_BITS)) << _DROPPED_BITS).view(float))
 
 
 def shared_shortfall(residuals: Residuals, levels: Graph) -> Graph:

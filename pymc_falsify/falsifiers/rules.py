@@ -128,6 +128,10 @@ class NMSE(Falsifier):
         root_mean_square = pt.sqrt(residuals.observed.var() * np.float64(self.tolerance / 100))
         return -root_mean_square, root_mean_square
 
+    def misfit(self, prediction: Graph, observed: Graph) -> Graph:
+        residuals = Residuals(self.errors, prediction, observed)
+        return residuals.values / self.limits(residuals)[1]
+
     def checked_setting(self, setting: float) -> float:
         if not isinstance(setting, Real | np.ndarray) or not 0 < float(setting) < np.inf:
             raise ValueError(f"tolerance must be a positive number, not {setting}.")

@@ -100,14 +100,19 @@ class _Laws:
         step = position.astype(np.intp)
         self.weight = position - step
         self.below = table._starts(step)
-        self.above = table._starts(step + (self.weight > 0)) if self.weight.any() else None
+        between = self.weight > 0
+        self.to_above = table._starts(step + between) - self.below if between.any() else None
         self.rows = table._rows.reshape(3, -1)
 
     def blend(self, kind: int, column: Array | int) -> Array:
-        below = self.rows[kind].take(self.below + column)
-        if self.above is None:
+        return self._at(self.rows[kind], self.below + column)
+
+    def _at(self, rows: Array, index: Array) -> Array:
+        # Every index is in range, and "clip" is the mode that does not pause to check.
+        below = rows.take(index, mode="clip")
+        if self.to_above is None:
             return below
-        return below + self.weight * (self.rows[kind].take(self.above + column) - below)
+        return below + self.weight * (rows.take(index + self.to_above, mode="clip") - below)
 
     def read(self, kind: int, score: Array) -> Array:
         position = (np.clip(score, -LAST_SCORE, LAST_SCORE) + LAST_SCORE) / STEP
@@ -118,10 +123,10 @@ class _Laws:
     def score(self, error: Array, kind: int) -> Array:
         """Past either end the last segment goes on, and after a bounded support that is a wall."""
         target = (error - self.location) / self.scale
-        column = np.zeros(target.shape, np.intp)
+        index = self.below + np.zeros(target.shape, np.intp)
         for power in reversed(range(ROW.bit_length() - 1)):
-            column += (self.blend(kind, column + 2**power) <= target) * 2**power
-        column = np.minimum(column, len(SCORES) - 2)
+            index += (self._at(self.rows[kind, 2**power :], index) <= target) * 2**power
+        column = np.minimum(index - self.below, len(SCORES) - 2)
         left = self.blend(kind, column)
         position = column + (target - left) / (self.blend(kind, column + 1) - left)
         return position * STEP - LAST_SCORE

@@ -15,6 +15,7 @@ from pymc_falsify.contracts import mark_term
 from pymc_falsify.falsifiers.arrays import is_data, known_shape, match_graphs, with_shape_of
 from pymc_falsify.falsifiers.distributions import as_law
 from pymc_falsify.falsifiers.laws import Graph
+from pymc_falsify.falsifiers.residuals import Residuals
 
 
 class Scorer(ABC):
@@ -96,6 +97,10 @@ class Scorer(ABC):
     @abstractmethod
     def log_term(self, prediction: Graph, observed: Graph) -> Graph:
         """The log term of matched graphs."""
+
+    def misfit(self, prediction: Graph, observed: Graph) -> Graph:
+        """The vector of standardised residuals, for least squares."""
+        return Residuals(self.errors, prediction, observed).standardised
 
     def draw(self, prediction: Graph, observed: Graph) -> Graph:
         """A random set of measurements: the prediction minus an error."""

@@ -13,6 +13,7 @@ type Row = tuple[int, list[str]]  # a line number and its cells
 _SECONDS = {"s": 1.0, "sec": 1.0, "ms": 1e-3, "msec": 1e-3, "min": 60.0}
 _BRACKETED = re.compile(r"[(\[]([^()\[\]]*)[)\]]")
 _NUMERIC_LINE = re.compile(r"[-+0-9.,;|\s\"'eEdD]*")
+_NEARLY_A_NUMBER = re.compile(r"[-+(]?[0-9]*[.,][0-9]\S*|[-+]?(nan|inf\w*)|#?n/?a|#\S+[!?]", re.I)
 _COMMENT = re.compile(r"\s*(#(?![A-Z/0]+[!?]|N/A)|%|!|//)")
 
 
@@ -20,18 +21,24 @@ def read_columns(lines: list[str], channel: int | str | None) -> Record:
     """One channel, with the time step if there is a time column and the units if it has any."""
     first = next((i for i, line in enumerate(lines) if _is_data(line)), None)
     if first is None:
-        raise ValueError("there are no rows of numbers, and no PEER or CSMIP header.")
+        raise ValueError(
+            "there is no PEER or CSMIP header, and no row of numbers alone. "
+            "Remove any column of text, and any units from the cells."
+        )
     body = [(n, x) for n, x in enumerate(lines[first:], first + 1) if not _COMMENT.match(x)]
     separator, decimal_comma = _dialect([line for _, line in body if _is_data(line)])
     rows = [(n, cells) for n, line in body if any(cells := _cells(line, separator))]
     table, used = _table(rows, decimal_comma)
+    # A spreadsheet writes an empty cell of a single column so. Above the data it may be spacing.
+    if len(used) == 1 and '""' in lines[first : rows[-1][0]]:
+        raise ValueError(f"line {lines.index('""', first) + 1} is an empty cell. Fill the gap.")
     names = _names(lines[:first], separator, used, decimal_comma)
     columns = list(zip(names, table.T, strict=True))
     if len(columns) > 1 and _is_counter(*columns[0]):
         del columns[0]
     times = [i for i, (name, _) in enumerate(columns) if _is_time(name)]
-    if not times and len(columns) > 1 and (np.diff(columns[0][1]) > 0).mean() > 0.9:
-        times = [0]
+    if not times and len(columns) > 1:
+        times = [i for i, (_, column) in enumerate(columns) if (np.diff(column) > 0).mean() > 0.9]
     dt, t0 = _time_step(*columns.pop(times[0]), rows) if times else (None, 0.0)
     name, values = _choose(columns, channel)
     return Record(values, _units(name) or stated_units(" ".join(lines[:first])), dt, t0)
@@ -91,10 +98,12 @@ def _names(
     names = [""] * len(used)
     filled = [(n, line) for n, line in enumerate(heading, 1) if re.search(r"\w", line)]
     for number, line in reversed(filled[-2:]):
-        cells = _header_cells(line.lstrip("#%!/ "), separator, used)
+        cells = _header_cells(
+            _COMMENT.sub("", line, 1) if _COMMENT.match(line) else line, separator, used
+        )
         if cells is None:
             break
-        if not _COMMENT.match(line) and _is_damaged_row(cells):
+        if not _COMMENT.match(line) and _is_damaged_row(cells, number > filled[0][0]):
             for cell in cells:
                 to_float(cell.replace(",", ".") if decimal_comma else cell, number)
         only_units = all(_is_unit(cell.strip("()[]")) for cell in cells)
@@ -118,12 +127,13 @@ def _header_cells(line: str, separator: str | None, used: list[int]) -> list[str
     return None
 
 
-def _is_damaged_row(cells: list[str]) -> bool:
+def _is_damaged_row(cells: list[str], below_text: bool) -> bool:
     """A first row with a typo or a gap in it, which must not pass for a header."""
-    first = cells[0].replace(",", ".")
-    if len(cells) > 1:
-        return is_number(first)
-    return bool(re.fullmatch(r"[-+]?[0-9]*\.[0-9]\S*|[-+]?(nan|inf)|n/?a", first, re.I))
+    numbers = [is_number(cell.replace(",", ".")) for cell in cells]
+    if all(n or _NEARLY_A_NUMBER.fullmatch(cell) for n, cell in zip(numbers, cells, strict=True)):
+        return True
+    # "El Centro, 1940" is a title and "time, 90, 360" is a header.
+    return any(numbers) and below_text and not _is_time(cells[0])
 
 
 def _is_unit(text: str) -> bool:

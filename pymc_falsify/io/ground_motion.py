@@ -1,6 +1,7 @@
 """Read an accelerogram in any of the usual formats."""
 
 import math
+import unicodedata
 from os import PathLike
 from pathlib import Path
 
@@ -65,6 +66,7 @@ def _read_lines(path: Path) -> list[str]:
     text = path.read_text(encoding="utf-8-sig", errors="replace")
     if "\0" in text:
         raise ValueError("it is not plain text. Save it as UTF-8 text or CSV.")
+    text = unicodedata.normalize("NFKC", text)
     # Old records end in the end-of-file mark of DOS.
     lines = text.replace("\N{MINUS SIGN}", "-").rstrip("\x1a\n").split("\n")
     for number, line in enumerate(lines, 1):

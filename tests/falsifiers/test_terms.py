@@ -81,7 +81,7 @@ def test_simulator_names_a_wrong_shape_although_its_probe_hides_errors():
 
 @pytest.mark.parametrize("way", ["Unfalsified", "Potential"])
 def test_a_compact_term_refuses_a_gradient(way):
-    with pytest.raises(TypeError, match="kernel=pf.SMC"):
+    with pytest.raises(TypeError, match=r"kernel=pf\.SMC"):
         model_with(pf.LikelihoodSidak(0.2).kernel(), way).dlogp()
 
 
@@ -250,3 +250,18 @@ def test_nuts_and_loo_work_on_a_likelihood(sampler):
     error = result.posterior["k"].mean() - x @ data / 0.04 / precision
     assert abs(error) < 4 * az.mcse(result)["k"]
     assert az.loo(result).p == pytest.approx(1, abs=0.5)
+
+
+def test_misfit_is_the_vector_of_standardised_residuals():
+    prediction, free = pt.dvector(), pt.dscalar()
+    laplace_width = -np.log(2 * stats.norm.sf(1))
+    for term, expected in [
+        (pf.ErrorBH(pm.Normal.dist(1, 2)), [0, 1]),
+        (pf.Likelihood(pm.Laplace.dist(1, 2 / laplace_width)), [0, 1]),
+        (pf.Likelihood(free), [0.5, 1.5]),
+        (pf.Likelihood(pm.Laplace.dist(0, free)), [1, 3]),
+        (pf.NMSE(25), np.array([1, 3]) / (0.5 * 1.05)),
+    ]:
+        function = BatchFunction([prediction, free], [term.misfit(prediction, pt.constant(GAPPED))])
+        [[misfit]] = function((DATA + X)[None], np.array([2.0]))
+        np.testing.assert_allclose(misfit, expected, atol=1e-9)
