@@ -45,7 +45,7 @@ class TermParts:
 
 
 class Rule(Protocol):
-    """What stands behind a term. Only `inputs`, `bind` and `identity` apply to an exact one.
+    """What stands behind a term. An exact one has only the members down to `identity`.
 
     NumPy predictions have a leading axis of models, followed by the shape of `observed`.
     """
@@ -66,6 +66,12 @@ class Rule(Protocol):
     def at(self, setting: float) -> Self:
         """The same rule at another φ or tolerance."""
 
+    def misfit(self, prediction: TensorVariable, observed: TensorVariable) -> TensorVariable:
+        """The vector of residuals in units of their errors, for least squares."""
+
+    def identity(self, observed: Array) -> dict[str, str]:
+        """What two evidences must share to be comparable, in words that can be stored."""
+
     def kernel(self) -> Self:
         """The weighted form of the rule."""
 
@@ -77,9 +83,6 @@ class Rule(Protocol):
 
     def parts(self, prediction: TensorVariable, observed: TensorVariable) -> TermParts:
         """The term's graphs."""
-
-    def identity(self, observed: Array) -> dict[str, str]:
-        """What two evidences must share to be comparable, in words that can be stored."""
 
     def bounds(self, prediction: Array, observed: Array) -> tuple[Array, Array]:
         """Limits on each residual, shaped like `prediction`. Beyond them it is a miss."""

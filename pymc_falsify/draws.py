@@ -16,7 +16,7 @@ from pytensor.graph.traversal import ancestors, applys_between
 from pytensor.tensor.variable import TensorVariable
 
 from pymc_falsify.batching import BatchFunction
-from pymc_falsify.contracts import Array, ForwardOp, Term, TermMarker
+from pymc_falsify.contracts import Array, ForwardOp, Status, Term, TermMarker
 
 
 def evaluate_draws(
@@ -42,8 +42,10 @@ def evaluate_draws(
     replaced = graph_replace(list(expressions), inputs | data, strict=False)
     copies = clone_get_equiv([], replaced, copy_inputs=False, copy_orphans=False)
     outputs = [copies[expression] for expression in replaced]
+    forward = []
     for node in list(applys_between([], outputs)):
         if isinstance(node.op, ForwardOp):
+            forward.append(node)
             node.inputs[0] = node.inputs[0] * np.float64(accuracy)
         elif isinstance(node.op, SimulatorRV):
             raise ValueError(
@@ -51,8 +53,16 @@ def evaluate_draws(
                 "Use pm.sample_posterior_predictive."
             )
     n_draws = len(next(iter(values.values())))
-    function = BatchFunction([pt.dscalar(), *inputs.values()], outputs)
-    return function(np.zeros(n_draws), *(values[variable.name] for variable in variables))
+    statuses = [node.outputs[1] for node in forward]
+    function = BatchFunction([pt.dscalar(), *inputs.values()], outputs + statuses)
+    arrays = function(np.zeros(n_draws), *(values[variable.name] for variable in variables))
+    for node, status in zip(forward, arrays[len(outputs) :], strict=True):
+        if n_unfinished := np.count_nonzero(status == Status.UNFINISHED):
+            raise RuntimeError(
+                f"{n_unfinished} of {status.size} simulations could not be finished. "
+                f"{node.op.explain_unfinished()}"
+            )
+    return arrays[: len(outputs)]
 
 
 def _is_parameter(variable: Variable) -> bool:

@@ -11,20 +11,26 @@ import numpy as np
 
 from pymc_falsify import results
 from pymc_falsify.contracts import Array
-from pymc_falsify.sampling import engine, importance, lab, mixture, moves, particles, path
-from pymc_falsify.sampling import schedule, search
 from pymc_falsify.sampling.engine import Settings, State
-from pymc_falsify.sampling.particles import Particles
+from pymc_falsify.sampling.importance import Importance, Round
+from pymc_falsify.sampling.lab import Tally
+from pymc_falsify.sampling.mixture import Anchor, Mixture
+from pymc_falsify.sampling.moves import Guide, Mover
+from pymc_falsify.sampling.particles import Level, Particles
+from pymc_falsify.sampling.path import EvidencePath
+from pymc_falsify.sampling.schedule import Stage
+from pymc_falsify.sampling.scouts import Scouts
+from pymc_falsify.sampling.search import Search
+from pymc_falsify.sampling.shear import Shear
 from pymc_falsify.sampling.target import Target
 
 FORMAT_VERSION = 1
 _N_PROBES = 8
-_CLASSES = {
-    name: value
-    for module in (engine, importance, lab, mixture, moves, particles, path, schedule, search)
-    for name, value in vars(module).items()
-    if isinstance(value, type) and is_dataclass(value) and value is not lab.Lab
-}
+_STORED = (
+    *(Anchor, Guide, Importance, Level, Mixture, Mover, Particles, EvidencePath, Round),
+    *(Scouts, Search, Settings, Shear, Stage, State, Tally),
+)
+_CLASSES = {stored.__name__: stored for stored in _STORED}
 
 
 class Checkpoint:

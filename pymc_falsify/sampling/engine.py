@@ -16,7 +16,7 @@ from pymc_falsify.contracts import Array
 from pymc_falsify.sampling.importance import Importance, Round
 from pymc_falsify.sampling.lab import Lab, Tally, Unfinished
 from pymc_falsify.sampling.particles import Level, Particles
-from pymc_falsify.sampling.path import Path
+from pymc_falsify.sampling.path import EvidencePath
 from pymc_falsify.sampling.schedule import Stage
 from pymc_falsify.sampling.search import Search
 from pymc_falsify.sampling.target import Target
@@ -51,7 +51,7 @@ class State:
     importance: Importance | None = None
     #: The log evidence and standard error before the latest search.
     earlier: list[float] | None = None
-    path: Path | None = None
+    path: EvidencePath | None = None
 
 
 class Engine:
@@ -118,6 +118,7 @@ class Engine:
             wanted=max(settings.draws * settings.chains, settings.particles),
             batch=2 * settings.particles,
             prior_fraction=float(np.exp(-max(information, 0))),
+            anchors=state.search.anchors(seeds.points, self.lab),
         )
         state.phase = "importance"
 
@@ -145,17 +146,20 @@ class Engine:
             return not abs(answer.log_evidence - log_evidence) > 4 * np.hypot(se, answer.se) + 0.05
         if self.target.is_stochastic:
             return True
-        # An annealing that loses a mode and finds it again gives an estimate that is far off.
-        allowed = 0.5 + 8 * np.sqrt(len(search.stages) / search.size)
-        consistent = abs(answer.log_evidence - search.log_evidence) <= allowed
-        return consistent and not search.was_rugged and not state.shortfalls
+        allowed = 1 + 8 * np.sqrt(len(search.stages) * self.target.space.dimension / search.size)
+        surplus = answer.log_evidence - search.log_evidence
+        if surplus < -allowed:
+            return False  # the annealing saw mass that the mixture does not cover
+        # Without scouts, a search that struggled or lost mass on the way may have lost a mode.
+        struggled = surplus > allowed or search.was_rugged or bool(state.shortfalls)
+        return search.scouts is not None or not struggled
 
     def _after_stall(self) -> None:
         state = self.state
         assert state.search.population is not None
         state.shortfalls.append(float(self.target.shortfall(state.search.population).min()))
         *earlier, latest = state.shortfalls
-        needed = 4 if state.search.was_rugged else 2
+        needed = 2 if state.search.scouts else 3
         agreed = bool(earlier) and abs(latest - min(earlier)) <= 0.05 * latest
         if not (agreed and len(state.shortfalls) >= needed) and not (
             len(state.shortfalls) == MAX_SEARCHES and latest >= 0.95 * min(earlier)
@@ -191,6 +195,7 @@ class Engine:
         settings, islands = self.state.settings, self._n_islands()
         size = -(-max(size, settings.draws * settings.chains) // islands) * islands
         search = new_search(self.target, size, islands)
+        search.scouts = self.state.search.scouts
         search.memory_goal, search.max_sweeps = memory_goal, 20 * search.max_sweeps
         self.state.search, self.state.phase = search, "islands"
 
@@ -216,7 +221,7 @@ class Engine:
         if state.settings.thresholds:
             found = state.importance and state.importance.resampled(500, self.lab.rng)
             assert state.closest is not None
-            state.path = Path.start(self.target, state.settings.thresholds, found or state.closest)
+            state.path = EvidencePath.start(self.target, state.settings.thresholds, found or state.closest)
             state.phase = "path"
 
     def _step_path(self) -> None:

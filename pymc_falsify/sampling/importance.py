@@ -13,7 +13,7 @@ import numpy as np
 
 from pymc_falsify.contracts import Array
 from pymc_falsify.sampling.lab import Lab
-from pymc_falsify.sampling.mixture import Mixture
+from pymc_falsify.sampling.mixture import Anchor, Mixture
 from pymc_falsify.sampling.particles import Level, Particles
 from pymc_falsify.sampling.weights import (
     effective_size,
@@ -76,6 +76,7 @@ class Importance:
     batch: int
     #: The annealing's estimate of the share of the prior that the target fills.
     prior_fraction: float
+    anchors: list[Anchor] = field(default_factory=list)
     rounds: list[Round] = field(default_factory=list)
     needs_fit: bool = True
     outcome: Literal["done", "failed"] | None = None
@@ -176,6 +177,7 @@ class Importance:
             broad_share=0.15,
             iterations=15,
             max_points=max(3000, 400 * points.shape[1]),
+            anchors=self.anchors,
         )
         # A target that fills much of the prior is best drawn from the prior itself.
         prior_share = 1.0 if self.prior_fraction > 0.5 else max(self.prior_fraction, 0.02)

@@ -58,6 +58,16 @@ class Lab:
         points = self.target.space.draw(n, self.rng)
         return self.run(points, self.target.space.log_prior(points))
 
+    def misfits(self, points: Array) -> Array:
+        """Standardised residuals, a row per point: NaN outside the prior, or if a run fails."""
+        allowed = np.isfinite(self.target.space.log_prior(points))
+        misfits = np.full((len(points), self.target.n_measurements), np.nan)
+        if n := int(allowed.sum()):
+            self.require(n)
+            misfits[allowed] = self.target.misfits(points[allowed], self.tally.accuracy)
+            self.tally.n_simulations += n
+        return misfits
+
     def require(self, n_simulations: float) -> None:
         if self.tally.n_simulations + n_simulations > self.budget:
             raise Unfinished(

@@ -1,5 +1,6 @@
 """A mixture of Student t laws fitted to particles: the proposal for moves and for reweighting."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from math import lgamma
 from typing import Self
@@ -7,23 +8,39 @@ from typing import Self
 import numpy as np
 
 from pymc_falsify.contracts import Array
+from pymc_falsify.sampling.shear import Shear, fit_shears, flatten, unflatten
 from pymc_falsify.sampling.weights import first_appearances, log_sum, resample
 
 MAX_COMPONENTS = 12
-#: The last component covers the whole population with very heavy tails.
+#: Of the components that cover the whole population with very heavy tails.
 BROAD_FREEDOM = 3.0
+ANCHOR_SHARE = 0.08
 _BLOCK_ELEMENTS = 2**16
 
 
 @dataclass
+class Anchor:
+    """An ellipsoid to propose from, whether or not any particle is there."""
+
+    mean: Array
+    factor: Array
+    inverse: Array
+
+
+@dataclass
 class Mixture:
-    """Component k is `means[k] + factors[k] @ t`, with `inverses[k]` undoing the factor."""
+    """Component k is `means[k] + factors[k] @ t`, with `inverses[k]` undoing the factor.
+
+    The first `n_flat` components live in the coordinates that `shears` flatten.
+    """
 
     weights: Array
     means: Array
     factors: Array
     inverses: Array
     freedom: Array
+    shears: list[Shear]
+    n_flat: int
 
     @classmethod
     def fit(
@@ -35,59 +52,78 @@ class Mixture:
         broad_share: float,
         iterations: int,
         max_points: int,
+        anchors: Sequence[Anchor] = (),
     ) -> Self:
         """Fit by expectation-maximisation. The result does not depend on the points' units."""
-        first, place = first_appearances(points)
-        points, weights = points[first], np.bincount(place, weights) / weights.sum()
-        if len(points) > max_points:
-            with np.errstate(divide="ignore"):
-                chosen, counts = np.unique(
-                    resample(np.log(weights), max_points, rng), return_counts=True
-                )
-            points, weights = points[chosen], counts / max_points
-        dimension = points.shape[1]
-        centre = weights @ points
-        factor, inverse = _whitening(points - centre, weights, centre)
-        whitened = inverse @ (points - centre).T
+        points, weights = _thinned(points, weights, max_points, rng)
+        shears = fit_shears(points, weights)
+        flat = flatten(points, shears)
+        whole = _ellipsoid(flat, weights)
+        whitened = whole.inverse @ (flat - whole.mean).T
 
+        dimension = points.shape[1]
         per_component = 20 + 1.25 * dimension * (dimension + 3)
         count = int(np.clip(1 / (weights @ weights) / per_component, 1, MAX_COMPONENTS))
         freedom = max(5.0, dimension)
-        shares, means, factors, inverses = _maximise(
+        shares, *fitted = _maximise(
             whitened, weights, _seed_clusters(whitened, weights, count, rng), freedom, iterations
         )
         # A small mode gets more than its share, so that its weight is measured well.
-        shares = shares**0.8
+        shares = shares**0.8 / (shares**0.8).sum() * (1 - broad_share)
+        components = [
+            (share, freedom, Anchor(whole.mean + whole.factor @ mean, whole.factor @ factor, inverse @ whole.inverse))
+            for share, mean, factor, inverse in zip(shares, *fitted, strict=True)
+        ]
+        components.append((broad_share * (0.7 if shears else 1), BROAD_FREEDOM, whole))
+        n_flat = len(components)
+        if shears:
+            components.append((broad_share * 0.3, BROAD_FREEDOM, _ellipsoid(points, weights)))
+        # The best optimum comes first and gets the most.
+        ranks = 1 / np.arange(1, len(anchors) + 1)
+        components += [
+            (ANCHOR_SHARE * rank / ranks.sum(), freedom, anchor)
+            for rank, anchor in zip(ranks, anchors, strict=True)
+        ]
+        shares, freedoms, shapes = zip(*components, strict=True)
         return cls(
-            np.append((1 - broad_share) * shares / shares.sum(), broad_share),
-            np.vstack([centre + means @ factor.T, centre]),
-            np.concatenate([factor @ factors, factor[None]]),
-            np.concatenate([inverses @ inverse, inverse[None]]),
-            np.append(np.full(len(shares), freedom), BROAD_FREEDOM),
+            np.array(shares) / sum(shares),
+            np.array([shape.mean for shape in shapes]),
+            np.array([shape.factor for shape in shapes]),
+            np.array([shape.inverse for shape in shapes]),
+            np.array(freedoms),
+            shears,
+            n_flat,
         )
 
     def log_density(self, points: Array) -> Array:
-        return log_sum(self._log_components(self._distances(points)))
+        flat = flatten(points, self.shears)
+        return log_sum(self._log_components(self._distances(points, flat)))
 
     def draw(self, n: int, rng: np.random.Generator) -> Array:
         chosen = rng.choice(len(self.weights), n, p=self.weights)
         scale = np.sqrt(self.freedom[chosen] / rng.chisquare(self.freedom[chosen]))
-        return self.means[chosen] + self._noise(chosen, scale, rng)
+        return self._placed(chosen, self._noise(chosen, scale, rng))
 
     def perturb(self, points: Array, steps: Array, rng: np.random.Generator) -> Array:
         """Move each point within a component it belongs to, reversibly under the mixture.
 
         This is the preconditioned Crank-Nicolson step for a t law: `steps` near 0 stay close, and
-        1 forgets the direction. It follows a curved sheet, whose pieces the components are.
+        1 forgets the direction.
         """
-        distances = self._distances(points)
+        flat = flatten(points, self.shears)
+        distances = self._distances(points, flat)
         log_components = self._log_components(distances)
         edges = np.exp(log_components - log_components.max(axis=0)).cumsum(axis=0)
         chosen = (edges < rng.random(len(points)) * edges[-1]).sum(axis=0)
         freedom, distance = self.freedom[chosen], distances[chosen, np.arange(len(points))]
         scale = np.sqrt((freedom + distance) / rng.chisquare(freedom + points.shape[1]))
-        kept = np.sqrt(1 - steps**2)[:, None] * (points - self.means[chosen])
-        return self.means[chosen] + kept + self._noise(chosen, steps * scale, rng)
+        offsets = np.where(chosen[:, None] < self.n_flat, flat, points) - self.means[chosen]
+        kept = np.sqrt(1 - steps**2)[:, None] * offsets
+        return self._placed(chosen, kept + self._noise(chosen, steps * scale, rng))
+
+    def _placed(self, chosen: Array, offsets: Array) -> Array:
+        points = self.means[chosen] + offsets
+        return np.where(chosen[:, None] < self.n_flat, unflatten(points, self.shears), points)
 
     def _noise(self, chosen: Array, scale: Array, rng: np.random.Generator) -> Array:
         noise = rng.standard_normal((len(chosen), self.means.shape[1])) * scale[:, None]
@@ -96,15 +132,16 @@ class Mixture:
             noise[rows] = noise[rows] @ factor.T
         return noise
 
-    def _distances(self, points: Array) -> Array:
+    def _distances(self, points: Array, flat: Array) -> Array:
+        distances = np.empty((len(self.weights), len(points)))
         rows = max(256, _BLOCK_ELEMENTS // self.means.size)
-        columns = np.ascontiguousarray(points.T)
-        return np.hstack(
-            [
-                _squared_lengths(self.inverses @ (columns[:, i : i + rows] - self.means[..., None]))
-                for i in range(0, max(len(points), 1), rows)
-            ]
-        )
+        for group, own in ((slice(self.n_flat), flat), (slice(self.n_flat, None), points)):
+            columns = np.ascontiguousarray(own.T)
+            for start in range(0, len(points), rows):
+                block = slice(start, start + rows)
+                centred = columns[:, block] - self.means[group, :, None]
+                distances[group, block] = _squared_lengths(self.inverses[group] @ centred)
+        return distances
 
     def _log_components(self, distances: Array) -> Array:
         dimension = self.means.shape[1]
@@ -125,14 +162,35 @@ def _squared_lengths(vectors: Array) -> Array:
     return np.einsum("kdn,kdn->kn", vectors, vectors)
 
 
-def _whitening(centred: Array, weights: Array, centre: Array) -> tuple[Array, Array]:
-    """The covariance's triangular factor and its inverse, even for a collapsed population."""
-    scale = np.maximum(np.sqrt(weights @ centred**2), 1e-15 * np.abs(centre) + 1e-150)
-    scaled = centred / scale
-    dimension = len(scale)
-    ridge = 1e-12 if 1 / (weights @ weights) > dimension + 1 else 0.1
-    factor = np.linalg.cholesky((scaled.T * weights) @ scaled + ridge * np.eye(dimension))
+def triangular_factor(root: Array) -> tuple[Array, Array]:
+    """The lower triangular L with L Lᵀ = root rootᵀ, and its inverse, however thin that is."""
+    scale = np.linalg.norm(root, axis=1)
+    factor = np.linalg.qr((root / scale[:, None]).T, mode="r").T
+    factor = factor * np.where(np.diag(factor) < 0, -1, 1) + 1e-14 * np.eye(len(scale))
     return scale[:, None] * factor, np.tril(np.linalg.inv(factor)) / scale
+
+
+def _thinned(
+    points: Array, weights: Array, max_points: int, rng: np.random.Generator
+) -> tuple[Array, Array]:
+    """At most `max_points` distinct points, with weights that add up to 1."""
+    first, place = first_appearances(points)
+    points, weights = points[first], np.bincount(place, weights) / weights.sum()
+    if len(points) <= max_points:
+        return points, weights
+    with np.errstate(divide="ignore"):
+        chosen, counts = np.unique(resample(np.log(weights), max_points, rng), return_counts=True)
+    return points[chosen], counts / max_points
+
+
+def _ellipsoid(points: Array, weights: Array) -> Anchor:
+    """The mean and covariance, kept invertible even for a collapsed population."""
+    mean = weights @ points
+    scale = np.maximum(np.sqrt(weights @ (points - mean) ** 2), 1e-15 * np.abs(mean) + 1e-150)
+    scaled = (points - mean) / scale
+    ridge = 1e-13 if 1 / (weights @ weights) > len(mean) + 1 else 0.1
+    factor = np.linalg.cholesky((scaled.T * weights) @ scaled + ridge * np.eye(len(mean)))
+    return Anchor(mean, *triangular_factor(scale[:, None] * factor))
 
 
 def _seed_clusters(whitened: Array, weights: Array, count: int, rng: np.random.Generator) -> Array:

@@ -14,6 +14,7 @@ from pymc_falsify.contracts import Array
 from pymc_falsify.sampling.lab import Lab
 from pymc_falsify.sampling.mixture import Mixture
 from pymc_falsify.sampling.particles import Level, Particles
+from pymc_falsify.sampling.shear import flatten, unflatten
 
 FRESH, DIFFERENCE, FEW_COORDINATES = 0, 1, 2
 LOCAL_STEPS = np.array([0.8, 0.4, 0.15])
@@ -26,7 +27,7 @@ class Guide:
     """What a group of particles builds its proposals from."""
 
     mixture: Mixture
-    archive: Array
+    archive: Array  # the particles as the level began, flattened by the mixture's shears
 
 
 @dataclass
@@ -89,6 +90,8 @@ def _propose(
     changed = ~few[:, None] | (rng.random((len(rest), dimension)) < 1 / dimension)
     changed[np.arange(len(rest)), rng.integers(dimension, size=len(rest))] = True
     scale = np.where(few, 0.4, 0.01) ** rng.random(len(rest))
-    proposed[rest] += scale[:, None] * changed * (pairs[0] - pairs[1])
+    shears = guide.mixture.shears
+    steps = scale[:, None] * changed * (pairs[0] - pairs[1])
+    proposed[rest] = unflatten(flatten(points[rest], shears) + steps, shears)
     forgotten[rest] = np.minimum(scale**2 * changed.mean(axis=1), 0.5)
     return proposed, log_ratio, forgotten

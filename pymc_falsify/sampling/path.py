@@ -18,7 +18,7 @@ from pymc_falsify.sampling.target import Target
 
 
 @dataclass
-class Path:
+class EvidencePath:
     """`settings` are values of φ or tolerance, strictest first."""
 
     settings: Array

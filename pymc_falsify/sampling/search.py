@@ -13,13 +13,16 @@ import numpy as np
 
 from pymc_falsify.contracts import Array
 from pymc_falsify.sampling.lab import Lab
-from pymc_falsify.sampling.mixture import Mixture
+from pymc_falsify.sampling.mixture import Anchor, Mixture
 from pymc_falsify.sampling.moves import Guide, Mover
 from pymc_falsify.sampling.particles import Level, Particles
 from pymc_falsify.sampling.schedule import Stage, has_stalled, lower_cuts, raise_beta
-from pymc_falsify.sampling.weights import first_appearances, log_sum, resample
+from pymc_falsify.sampling.scouts import Scouts
+from pymc_falsify.sampling.shear import flatten
+from pymc_falsify.sampling.weights import effective_size, first_appearances, log_sum, resample
 
 PRIOR_BATCHES = 3
+PARTICLES_PER_SCOUT = 12
 #: Batches to spend on finding anything finite in the prior, or anything below a plateau.
 PATIENCE = 60
 _MAX_VISITS = 8
@@ -40,6 +43,7 @@ class Search:
     visits: list[Particles] = field(default_factory=list)
     #: A sample of each level passed, from which looser thresholds are revisited.
     trail: list[Particles] = field(default_factory=list)
+    scouts: Scouts | None = None
     population: Particles | None = None
     guides: list[Guide] = field(default_factory=list)
     mover: Mover = field(default_factory=Mover)
@@ -64,12 +68,17 @@ class Search:
         return self.hardest >= self.max_sweeps
 
     def step(self, lab: Lab) -> None:
+        if self.scouts is not None and not self.scouts.is_done:
+            self.scouts.step(lab)
+            if self.scouts.is_done:
+                self._advance(lab)
+            return
         if self.population is None:
             self.visits.append(lab.run_prior(self.size))
             alive = sum(self.level.contains(batch).sum() for batch in self.visits)
             enough = len(self.visits) >= PRIOR_BATCHES and alive >= self.size / 2
             if enough or len(self.visits) >= PATIENCE:
-                self._advance(lab) if alive else self._end("barren")
+                self._leave_prior(lab) if alive else self._end("barren")
             return
         self.memory = self.memory * (
             1 - self.mover.sweep(self.population, self.level, self.guides, lab)
@@ -80,6 +89,17 @@ class Search:
         if len(self.visits) > _MAX_VISITS:
             self.visits, self.stride = self.visits[::-2][::-1], 2 * self.stride
         if self.memory.mean() <= self.memory_goal or self.sweeps >= self.max_sweeps:
+            self._advance(lab)
+
+    def anchors(self, points: Array, lab: Lab) -> list[Anchor]:
+        return self.scouts.anchors(points, lab) if self.scouts else []
+
+    def _leave_prior(self, lab: Lab) -> None:
+        prior = Particles.join(self.visits)
+        rare = effective_size(lab.target.final_level.log_factor(prior)) < 0.05 * len(prior)
+        if rare and len(lab.target.misfit_columns) and self.scouts is None:
+            self.scouts = Scouts.start(prior, self.size // PARTICLES_PER_SCOUT, lab)
+        else:
             self._advance(lab)
 
     def _advance(self, lab: Lab) -> None:
@@ -194,7 +214,8 @@ class Search:
             halves = [
                 points + shrink * _differences(spread, len(points), lab.rng) for points in halves
             ]
-        self.guides = [_guide(points, lab.rng) for points in halves]
+        anchors = self.anchors(self.population.points, lab)
+        self.guides = [_guide(points, anchors, lab.rng) for points in halves]
         self.visits, self.memory, self.sweeps, self.stride = [], np.ones(self.size), 0, 1
 
     def _stall(self, lab: Lab) -> None:
@@ -221,7 +242,7 @@ def _differences(points: Array, n: int, rng: np.random.Generator) -> Array:
     return np.subtract(*points[rng.integers(len(points), size=(2, n))])
 
 
-def _guide(points: Array, rng: np.random.Generator) -> Guide:
+def _guide(points: Array, anchors: list[Anchor], rng: np.random.Generator) -> Guide:
     dimension = points.shape[1]
     mixture = Mixture.fit(
         points,
@@ -230,5 +251,6 @@ def _guide(points: Array, rng: np.random.Generator) -> Guide:
         broad_share=0.05,
         iterations=8,
         max_points=max(2000, 100 * dimension),
+        anchors=anchors,
     )
-    return Guide(mixture, points.copy())
+    return Guide(mixture, flatten(points, mixture.shears))

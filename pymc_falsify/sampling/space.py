@@ -76,6 +76,12 @@ class Space:
             graphs, rvs_to_values=self._to_values, rvs_to_transforms=self._transforms
         )
 
+    def columns_of(self, graphs: list[TensorVariable]) -> Array:
+        """The columns of the continuous variables on which `graphs` depend."""
+        used = set(graph_inputs(graphs))
+        marked = np.repeat([value in used for value in self.values], np.diff(self._edges))
+        return np.flatnonzero(marked & ~self._integer_columns)
+
     def split(self, points: Array) -> list[Array]:
         """An array for each of `self.values`."""
         arrays = []

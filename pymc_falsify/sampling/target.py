@@ -1,5 +1,7 @@
 """What a PyMC model says about a population: discrepancies, weights and failed runs."""
 
+from functools import cached_property
+
 import numpy as np
 import pymc as pm
 import pytensor.scalar as ps
@@ -42,9 +44,11 @@ class Target:
         self._rng = random_generator_type("rng")
         self._particle = pt.dscalar("particle")
         logps = self.space.observed_logps + self.space.in_values(model.potentials)
-        graph = self._rewired(logps)
+        located = [self.space.in_values(list(pair)) for pair in _location_misfits(model)]
+        graph = self._rewired(logps + [part for pair in located for part in pair])
+        logps, located = graph.outputs[: len(logps)], graph.outputs[len(logps) :]
 
-        summands = [_summands(logp) for logp in graph.outputs]
+        summands = [_summands(logp) for logp in logps]
         weights = []
         self.terms: list[Term] = []
         self.term_names: list[str] = []
@@ -57,7 +61,7 @@ class Target:
                     weights.append(piece.sum())
         self.term_names = distinct_names(self.term_names)
         self._check_terms()
-        self.identity = _identity(model, graph.outputs, summands)
+        self.identity = _identity(model, logps, summands)
         parts = [term.rule.parts(term.prediction, term.observed) for term in self.terms]
         # Outside its region a kernel may be zero, which must not end the search there.
         kernels = [part.log_weight for part in parts if part.log_weight is not None]
@@ -86,6 +90,15 @@ class Target:
         self._function = self._compile(
             [pt.add(np.float64(0), *weights), *scores, *statuses, *self._kept]
         )
+
+        marked = [Term.from_marker(node) for logp in logps for node in _markers(logp)]
+        predictions = [term.prediction for term in marked] + located[::3]
+        misfits = [term.rule.misfit(term.prediction, term.observed) for term in marked]
+        self._misfits = misfits + located[1::3]
+        data = [term.observed for term in marked] + located[2::3]
+        self.n_measurements = sum(np.count_nonzero(~np.isnan(evaluate(d)[0])) for d in data)
+        #: The columns that least squares can descend on. Runs must be cheap and repeatable.
+        self.misfit_columns = self.space.columns_of([] if self._kept else predictions)
 
     @property
     def final_level(self) -> Level:
@@ -119,6 +132,16 @@ class Target:
             unfinished & failed,
             np.hstack([np.empty((n, 0)), *(values.reshape(n, -1) for values in kept)]),
         )
+
+    def misfits(self, points: Array, accuracy: float) -> Array:
+        """Standardised residuals, a row per point."""
+        n = len(points)
+        parts = self._misfit_function(np.zeros(n), *self.space.split(points), accuracy, None)
+        return np.hstack([part.reshape(n, -1) for part in parts])
+
+    @cached_property
+    def _misfit_function(self) -> BatchFunction:
+        return self._compile(self._misfits)
 
     def shortfall(self, particles: Particles) -> Array:
         """The worst term's discrepancy above its threshold, relative to that threshold."""
@@ -193,6 +216,19 @@ class Target:
                     f"The errors or the data of {name!r} depend on a free variable, so the widest "
                     "errors would always win. Fix them, or use pf.Likelihood, which allows this."
                 )
+
+
+def _location_misfits(model: pm.Model) -> list[tuple[TensorVariable, ...]]:
+    """The prediction, standardised residuals and data of each ordinary likelihood that has such."""
+    pairs = []
+    for rv in model.observed_RVs:
+        family = getattr(rv.owner.op, "name", None)
+        if family in ("normal", "lognormal", "laplace", "logistic", "cauchy", "studentt", "t"):
+            location, scale = rv.owner.op.dist_params(rv.owner)[-2:]
+            observed = model.rvs_to_values[rv]
+            observed = pt.log(observed) if family == "lognormal" else observed
+            pairs.append((location, (location - observed) / scale, observed))
+    return pairs
 
 
 def _is_marked(variable: Variable) -> bool:
