@@ -20,7 +20,7 @@ from pymc_falsify.ode.expression import (
     total,
 )
 from pymc_falsify.ode.steppers import Step, Vector
-from pymc_falsify.ode.tracing import System
+from pymc_falsify.ode.system import System
 
 #: The head of the `settings` array. An absolute tolerance per state follows.
 SETTINGS = ("start", "dt", "rtol", "max_steps", "keep_peak")

@@ -65,7 +65,7 @@ class Adaptive:
 
     #: The factor on the tolerance while a lane chatters along a switch, as in sticking friction.
     #: The error of such steps does not add up, and falls only as fast as their length.
-    CHATTER_ALLOWANCE = 300
+    CHATTER_ALLOWANCE = 30
 
     def __init__(self, block: Block, stepper: Stepper) -> None:
         self.block, self.stepper = block, stepper

@@ -14,7 +14,7 @@ from pymc_falsify.ode import jit
 from pymc_falsify.ode.block import Problem
 from pymc_falsify.ode.control import Adaptive, OnGrid
 from pymc_falsify.ode.kernel import ARRAYS, NUMBERS, Method, write_kernel
-from pymc_falsify.ode.steppers import CLASSICAL4, RODAS4, TSITOURAS5
+from pymc_falsify.ode.steppers import CLASSICAL4, KUTTA4, RODAS4, TSITOURAS5
 from pymc_falsify.threads import available_cores, thread_map
 
 
@@ -27,14 +27,20 @@ class Rung(NamedTuple):
     substeps: float = 1
 
 
-#: Cheapest first. The last must be adaptive, as only such a method blanks what it cannot finish.
-LADDER = (
-    Rung(Method(OnGrid, CLASSICAL4), 3),
+# Cheapest first. The last must be adaptive, as only such a method blanks what it cannot finish.
+_STIFF = Rung(Method(Adaptive, RODAS4), 1e-2)
+SMOOTH = (
     Rung(Method(OnGrid, TSITOURAS5), 0.3),
     Rung(Method(OnGrid, TSITOURAS5), 0.2, substeps=2),
     Rung(Method(OnGrid, TSITOURAS5), 0.15, substeps=4),
     Rung(Method(Adaptive, TSITOURAS5), 1e-3),
-    Rung(Method(Adaptive, RODAS4), 1e-2),
+    _STIFF,
+)
+POLYNOMIAL = (Rung(Method(OnGrid, CLASSICAL4), 3), *SMOOTH)
+KINKED = (
+    *(Rung(Method(OnGrid, KUTTA4), 1, substeps) for substeps in (1, 2, 3)),
+    Rung(Method(Adaptive, KUTTA4), 1e-2),
+    _STIFF,
 )
 #: A grid with fewer points is seldom fine enough to step on, and not worth compiling for.
 FINE_GRID = 64
@@ -132,5 +138,6 @@ def _lanes(problem: Problem, method: Method) -> int:
 
 @cache
 def solver_for(problem: Problem) -> Solver:
-    # The classical method's error estimate can be trusted only on polynomials.
-    return Solver(problem, LADDER if problem.system.is_polynomial else LADDER[1:])
+    if not problem.system.is_smooth:
+        return Solver(problem, KINKED)
+    return Solver(problem, POLYNOMIAL if problem.system.is_polynomial else SMOOTH)

@@ -140,6 +140,14 @@ CLASSICAL4 = RungeKutta(
     error=(0, 0, 0, 1 / 6, -1 / 6),
 )
 
+#: Kutta's 3/8 rule. At a kink no method keeps its order, and its mild weights then err least.
+KUTTA4 = RungeKutta(
+    order=4,
+    times=(1 / 3, 2 / 3, 1, 1),
+    rows=((1 / 3,), (-1 / 3, 1), (1, -1, 1), (1 / 8, 3 / 8, 3 / 8, 1 / 8)),
+    error=(1 / 24, -1 / 8, 1 / 8, 1 / 8, -1 / 6),
+)
+
 # fmt: off
 #: Tsitouras (2011), Runge-Kutta pairs of order 5(4) satisfying only the first column simplifying
 #: assumption.
