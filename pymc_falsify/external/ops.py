@@ -2,6 +2,8 @@
 
 import math
 import warnings
+import weakref
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache
 from typing import TYPE_CHECKING, Any
@@ -45,15 +47,25 @@ class Layout:
 class ExternalOp(ForwardOp):
     """A `strict` one raises on an unfinished run, for callers that do not read the status."""
 
-    __props__ = ("external", "layout", "strict")
+    __props__ = ("identity", "layout", "strict")
     costly = True
 
     def __init__(self, external: "External", layout: Layout, strict: bool = False) -> None:
-        self.external, self.layout, self.strict = external, layout, strict
+        # PyTensor's rewriters keep every Op they meet for good, and would keep the stored runs
+        # too. So the graph's variables hold the simulator, and the Op only points to it.
+        self._external: Callable[[], Any] = weakref.ref(external)
+        self.identity, self.layout, self.strict = external.identity, layout, strict
+
+    @property
+    def external(self) -> "External":
+        return self._external()
+
+    def __getstate__(self) -> dict[str, Any]:
+        return self.__dict__ | {"_external": self.external}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
+        self.__dict__.update(state, _external=lambda: state["_external"])
         # A compiled function that is sent to another process is linked again, but not rewritten.
-        self.__dict__.update(state)
         if self.strict:
             _register_with_numba()
 
@@ -61,6 +73,7 @@ class ExternalOp(ForwardOp):
         inputs = [pt.as_tensor_variable(accuracy), pt.as_tensor_variable(parameters)]
         batch = inputs[1].type.shape[:-1]
         values = pt.tensor(dtype="float64", shape=batch + self.external.shape)
+        values.tag.external = self.external
         return Apply(self, inputs, [values, pt.tensor(dtype="int8", shape=batch)])
 
     def perform(self, node: Apply, inputs: list[Array], outputs: list[list[Any]]) -> None:

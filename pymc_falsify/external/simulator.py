@@ -6,6 +6,7 @@ from collections import OrderedDict
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any
+from uuid import uuid4
 
 import numpy as np
 import pytensor.tensor as pt
@@ -79,6 +80,7 @@ class External:
         self.param_shapes = {k: _as_shape(k, v) for k, v in (param_shapes or {}).items()}
         self.name = getattr(getattr(fn, "func", fn), "__name__", type(fn).__name__)
         self.fingerprint = fingerprint(fn)
+        self.identity = uuid4()
         self._workers = Workers(executor)
         self._memo: OrderedDict[tuple[Any, bytes], Array] = OrderedDict()
         self._last_failure = ""

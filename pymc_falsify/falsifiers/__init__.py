@@ -12,7 +12,7 @@ from pymc_falsify.falsifiers.rules import (
     LikelihoodBH,
     LikelihoodSidak,
 )
-from pymc_falsify.falsifiers.term import Unfalsified
+from pymc_falsify.falsifiers.variable import Unfalsified
 
 __all__ = [
     "NMSE",

@@ -3,6 +3,7 @@
 from typing import Any
 
 import numpy as np
+import pandas as pd
 import pytensor.tensor as pt
 from pymc.pytensorf import resolve_shapes
 from pytensor.compile import SharedVariable
@@ -90,14 +91,30 @@ def match_table(prediction: Any, observed: Any) -> tuple[Array, Array, Shape]:
     return table.reshape(-1, *measured.shape), measured, models
 
 
+def labels_of(values: Any) -> tuple[Any, ...]:
+    """The sensors' names along the last axis of a pandas or xarray object, or nothing."""
+    if hasattr(values, "iloc"):
+        return () if isinstance(values.axes[-1], pd.RangeIndex) else tuple(values.axes[-1])
+    dims = getattr(values, "dims", ())
+    return tuple(getattr(values, "indexes", {}).get(dims[-1], ())) if dims else ()
+
+
+def is_reordering(first: tuple[Any, ...], second: tuple[Any, ...]) -> bool:
+    """Whether both name the same sensors, in another order."""
+    distinct = len(set(first)) == len(first) == len(second)
+    return distinct and first != second and set(first) == set(second)
+
+
 def _in_order_of(prediction: Any, observed: Any) -> Any:
-    """A pandas table with its sensors in the order of `observed`, where both name the same."""
-    if not (hasattr(prediction, "iloc") and hasattr(observed, "iloc")):
+    """A labelled table with its axes and sensors in the order of `observed`."""
+    dims = [dim for dim in getattr(observed, "dims", ()) if not str(dim).startswith("dim_")]
+    if dims and set(dims) <= set(getattr(prediction, "dims", ())):
+        prediction = prediction.transpose(..., *dims)
+    if not (ours := labels_of(prediction)) or not is_reordering(ours, labels_of(observed)):
         return prediction
-    ours, theirs = prediction.axes[-1], observed.axes[-1]
-    if ours.equals(theirs) or not (ours.is_unique and set(ours) == set(theirs)):
-        return prediction
-    return prediction[theirs]
+    position = {label: index for index, label in enumerate(ours)}
+    order = [position[label] for label in labels_of(observed)]
+    return as_floats(prediction, "prediction")[..., order]
 
 
 def match_graphs(prediction: Any, observed: Any) -> tuple[TensorVariable, TensorVariable]:

@@ -11,7 +11,7 @@ import pytensor.tensor as pt
 from pymc_falsify.batching import evaluate
 from pymc_falsify.contracts import Array
 from pymc_falsify.falsifiers import convolution
-from pymc_falsify.falsifiers.arrays import as_floats, as_measurements, is_data
+from pymc_falsify.falsifiers.arrays import as_floats, as_measurements, is_data, is_reordering
 from pymc_falsify.falsifiers.distributions import as_law
 from pymc_falsify.falsifiers.laws import ErrorLaw, Errors, Gaussian, Graph, NormalScores
 from pymc_falsify.falsifiers.memo import Memo, digest
@@ -115,6 +115,9 @@ class CombinedErrors(Errors):
         self._gaussian = all(isinstance(source.law, Gaussian) for source in sources)
         self._tables = Memo(4)
         self.shape()
+        self.labels = max((source.law.labels for source in sources), key=len)
+        if any(is_reordering(source.law.labels, self.labels) for source in sources):
+            raise ValueError("The sources of error list their sensors in different orders.")
         if not self._gaussian:
             self.smallest_level = 1e-11
             for source in sources:

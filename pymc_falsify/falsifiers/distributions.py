@@ -21,7 +21,7 @@ from pytensor.tensor.variable import TensorVariable
 
 from pymc_falsify.batching import BatchFunction, evaluate
 from pymc_falsify.contracts import Array
-from pymc_falsify.falsifiers.arrays import as_floats, is_data, known_shape
+from pymc_falsify.falsifiers.arrays import as_floats, is_data, known_shape, labels_of
 from pymc_falsify.falsifiers.laws import ErrorLaw, Errors, Gaussian, Graph
 from pymc_falsify.falsifiers.memo import Memo, digest
 from pymc_falsify.falsifiers.ops import Computed
@@ -46,6 +46,7 @@ def as_law(errors: Any) -> Errors:
             )
         sigma = as_floats(errors, "errors").astype(float)
         law = Gaussian(pt.constant(sigma.reshape(()) if sigma.shape == (1,) else sigma))
+        law.labels = labels_of(errors)
     elif not _holds_own_randomness(errors):
         law = Gaussian(errors.astype("float64"))
     elif isinstance(errors.owner.op, NormalRV):
@@ -234,9 +235,15 @@ class Distribution(ErrorLaw):
             log_cdf, log_ccdf = (self._function(values, f) for f in (pm.logcdf, pm.logccdf))
             target = np.log(level / 2)
             lower = _first_float(lambda x: log_cdf(x)[0] - target)
-            return lower, -_first_float(lambda x: log_ccdf(-x)[0] - target)
+            return lower, -_first_float(lambda x: log_ccdf(0.0 - x)[0] - target)
 
-        if np.size(level) > 2**16:
+        distinct, which = np.unique(level, return_inverse=True)
+        if level.ndim > self._ndim and 2 * distinct.size <= level.size:
+            # Many models' ranks share a few levels.
+            lower, upper = self._interval(distinct.reshape(-1, *[1] * self._ndim), *values)
+            law = np.arange(lower[0].size).reshape(lower.shape[1:])
+            return lower.take(which * law.size + law), upper.take(which * law.size + law)
+        if level.size > 2**16:
             return solve()
         return self._memo.get(("interval", digest(level, *values)), solve)
 

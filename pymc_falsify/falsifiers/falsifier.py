@@ -16,7 +16,7 @@ from pytensor.graph.traversal import ancestors
 
 from pymc_falsify.batching import BatchFunction, evaluate
 from pymc_falsify.contracts import Array, TermParts
-from pymc_falsify.falsifiers.arrays import as_measurements, is_data, match_table
+from pymc_falsify.falsifiers.arrays import as_measurements, is_data
 from pymc_falsify.falsifiers.laws import Graph
 from pymc_falsify.falsifiers.memo import Memo, digest
 from pymc_falsify.falsifiers.residuals import Residuals
@@ -219,7 +219,7 @@ class Falsifier(Scorer):
         The log weight is the log of the term: -inf for a falsified model, and 0 for a survivor
         unless this is a `kernel()`. The arguments are those of `keeps`.
         """
-        table, measured, models = match_table(prediction, observed)
+        table, measured, models = self.tabled(prediction, observed)
         function = self._function("scores", self._scores, measured)
         discrepancy, threshold, weight = function(table if len(table) else measured[None], measured)
         return (
@@ -235,7 +235,7 @@ class Falsifier(Scorer):
         interval of its rank. Under the other rules they are only a yardstick for one residual.
         They are NaN at a missing measurement.
         """
-        table, measured, models = match_table(prediction, observed)
+        table, measured, models = self.tabled(prediction, observed)
 
         def limits(residuals: Residuals) -> list[Graph]:
             return [pt.switch(residuals.present, end, np.nan) for end in self.limits(residuals)]
@@ -258,7 +258,7 @@ class Falsifier(Scorer):
         The errors are stretched about their centre, so a bias stays where it is. The factor is
         at most 1 for a survivor, and infinite where no width would do.
         """
-        table, measured, models = match_table(prediction, observed)
+        table, measured, models = self.tabled(prediction, observed)
         function = self._function("widening", self._scores, measured, widened=True)
 
         def survives(exponent: Array) -> Array:

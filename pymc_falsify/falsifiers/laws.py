@@ -6,7 +6,7 @@ Every answer is a graph, elementwise over the measurements.
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from copy import copy
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 import pymc as pm
@@ -26,6 +26,8 @@ class Errors(ABC):
 
     #: Symbolic parameters, which may hold `pm.Data`.
     inputs: tuple[Graph, ...] = ()
+    #: The sensors' names, if the parameters came with any.
+    labels: tuple[Any, ...] = ()
     #: Whether a draw needs the measurements.
     needs_observed = False
     #: The smallest two-sided tail probability that is resolved.

@@ -7,7 +7,7 @@ import pytensor.tensor as pt
 
 from pymc_falsify.batching import BatchFunction, evaluate
 from pymc_falsify.contracts import Array
-from pymc_falsify.falsifiers.arrays import is_data, match_table
+from pymc_falsify.falsifiers.arrays import is_data
 from pymc_falsify.falsifiers.distributions import Distribution, is_constant
 from pymc_falsify.falsifiers.laws import Graph
 from pymc_falsify.falsifiers.residuals import Residuals
@@ -18,7 +18,7 @@ class Likelihood(Scorer):
     """The normalised density of the errors, whose posterior and evidence are the Bayesian ones.
 
     This is the kernel k_L of Dasgupta and Johnson, Eq. 14, with its normaliser. It is elementwise
-    and has a gradient, so NUTS and `az.loo` work. A missing measurement contributes 0.
+    and has a gradient, so NUTS and `az.loo` work. Missing measurements are left out of it.
 
     Parameters
     ----------
@@ -42,7 +42,10 @@ class Likelihood(Scorer):
         density = law.log_density(error)
         # Some densities are constant, or NaN, at an error that is not finite.
         density = pt.switch((pt.abs(error) < np.inf) & (density > -np.inf), density, -np.inf)
-        return density if complete else pt.switch(missing, 0, density)
+        if is_constant(observed):
+            # Left out, as az.loo refuses a point whose log likelihood is the same in every draw.
+            return density if complete else Residuals(law, prediction, observed).select(density)
+        return pt.switch(missing, 0, density)
 
     def misfit(self, prediction: Graph, observed: Graph) -> Graph:
         """The vector of standardised residuals, or of plain ones for a law without quantiles."""
@@ -62,7 +65,7 @@ class Likelihood(Scorer):
         """
         if not is_data(*self.inputs):
             raise ValueError("These errors depend on a free variable, so only a model can score.")
-        table, measured, models = match_table(prediction, observed)
+        table, measured, models = self.tabled(prediction, observed)
         self.check(measured)
         model = pt.tensor(dtype="float64", shape=measured.shape)
         function = BatchFunction([model], [self.log_term(model, pt.constant(measured)).sum()])

@@ -1,18 +1,26 @@
-"""What every term shares: an error law, and the ways into a PyMC model."""
+"""What every term shares: an error law, and the ways into `pm.Potential` and `pm.Simulator`."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from copy import copy
 from typing import Any, Self
 
-import pymc as pm
 import pytensor.tensor as pt
 from pytensor.graph.basic import Variable
 from pytensor.graph.traversal import graph_inputs
 
 from pymc_falsify.batching import evaluate
-from pymc_falsify.contracts import mark_term
-from pymc_falsify.falsifiers.arrays import is_data, known_shape, match_graphs, with_shape_of
+from pymc_falsify.contracts import Array, mark_term
+from pymc_falsify.falsifiers.arrays import (
+    Shape,
+    is_data,
+    is_reordering,
+    known_shape,
+    labels_of,
+    match_graphs,
+    match_table,
+    with_shape_of,
+)
 from pymc_falsify.falsifiers.distributions import as_law
 from pymc_falsify.falsifiers.laws import Graph
 from pymc_falsify.falsifiers.residuals import Residuals
@@ -72,12 +80,26 @@ class Scorer(ABC):
 
     def matched(self, prediction: Any, observed: Any) -> tuple[Graph, Graph]:
         """Both as graphs, checked against each other and against the errors."""
+        self.check_labels(observed)
         prediction, observed = match_graphs(prediction, observed)
         if is_data(observed):
             self.check(evaluate(observed)[0])
         elif None not in (shape := known_shape(observed)):
             self.errors.check_fits(shape)  # type: ignore[arg-type]
         return prediction, observed
+
+    def tabled(self, prediction: Any, observed: Any) -> tuple[Array, Array, Shape]:
+        """Both as arrays, the first with one leading axis of models, and the models' own shape."""
+        self.check_labels(observed)
+        return match_table(prediction, observed)
+
+    def check_labels(self, observed: Any) -> None:
+        """Errors apply by position, so raise if their labels say that this is wrong."""
+        if self.errors.labels and is_reordering(self.errors.labels, labels_of(observed)):
+            raise ValueError(
+                "errors and observed list their sensors in different orders. "
+                "Reorder one, as in errors[observed.index]."
+            )
 
     def check(self, observed: Any) -> None:
         """Raise if this term cannot score these measurements."""
@@ -109,79 +131,3 @@ class Scorer(ABC):
 
 def _is_placeholder(value: Any) -> bool:
     return isinstance(value, Variable) and value.owner is None and not is_data(value)
-
-
-def Unfalsified(
-    name: str,
-    prediction: Any,
-    falsifier: Scorer,
-    observed: Any = None,
-    dims: str | Sequence[str] | None = None,
-) -> Graph:
-    """Add a falsifier's term to the current model, as an observed variable.
-
-    A predictive draw of the variable is the prediction minus a random error.
-
-    Parameters
-    ----------
-    name : str
-        The variable's name.
-    prediction : tensor_like
-        The model's prediction of each measurement, or one number for all of them.
-    falsifier : Falsifier or Likelihood
-        The rule, such as `ErrorSidak(0.1)`.
-    observed : array_like or pm.Data
-        The measurements. NaN or masked ones are missing, and are not imputed.
-    dims : str or sequence of str, optional
-        The model's dimensions along which the measurements lie.
-
-    Examples
-    --------
-    >>> with pm.Model():
-    ...     k = pm.Uniform("k", 0, 10)
-    ...     y = pf.Unfalsified("y", k * [1, 2], pf.ErrorSidak(0.1), observed=[2.9, 6.1])
-    """
-    if not isinstance(falsifier, Scorer):
-        raise TypeError(
-            f"falsifier must be a rule with its errors, such as pf.ErrorSidak(0.1), not "
-            f"{falsifier!r}. The order is Unfalsified(name, prediction, falsifier, observed=...)."
-        )
-    if observed is None:
-        raise TypeError(f"Unfalsified({name!r}, ...) needs the measurements: pass observed=.")
-    prediction, observed = falsifier.matched(prediction, observed)
-    if dims is not None:
-        _check_dims((dims,) if isinstance(dims, str) else tuple(dims), observed)
-    n_inputs = len(falsifier.inputs)
-    parameters = [prediction, *falsifier.inputs, *[observed] * falsifier.errors.needs_observed]
-
-    def draw(prediction: Graph, *rest: Graph) -> Graph:
-        measured = rest[n_inputs] if falsifier.errors.needs_observed else prediction
-        return falsifier.bind(rest[:n_inputs]).draw(prediction, measured)
-
-    def logp(value: Graph, prediction: Graph, *rest: Graph) -> Graph:
-        return falsifier.bind(rest[:n_inputs]).marked(prediction, value)
-
-    return pm.CustomDist(
-        name,
-        *parameters,
-        dist=draw,
-        logp=logp,
-        support_point=lambda rv, size, prediction, *rest: prediction,
-        signature=",".join(_core(p, f"p{i}") for i, p in enumerate(parameters))
-        + f"->{_core(prediction, 'p0')}",
-        class_name=type(falsifier).__name__,
-        observed=observed,
-        dims=dims,
-    )
-
-
-def _core(variable: Graph, label: str) -> str:
-    return f"({','.join(f'{label}_{axis}' for axis in range(variable.ndim))})"
-
-
-def _check_dims(dims: tuple[str, ...], observed: Graph) -> None:
-    known = pm.modelcontext(None).dim_lengths
-    if all(dim in known for dim in dims):  # PyMC names an unknown one
-        lengths = tuple(int(length) for length in evaluate(*(known[dim] for dim in dims)))
-        if lengths != (shape := known_shape(observed)):
-            raise ValueError(f"dims {dims} have lengths {lengths}, but observed has shape {shape}.")

@@ -1,9 +1,11 @@
+import gc
 import os
 import signal
 import subprocess
 import sys
 import threading
 import time
+import weakref
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from functools import partial
 
@@ -36,7 +38,7 @@ def run(external, values):
     """Values and statuses, as the sampler gets them."""
     k = pt.dscalar()
     node = external(k=k).owner
-    return (*BatchFunction([k], node.outputs)(np.array(values, dtype=float)), node.op)
+    return (*BatchFunction([k], node.outputs)(np.array(values, dtype=float)), node)
 
 
 @pytest.fixture
@@ -85,9 +87,9 @@ def test_simulate_needs_the_shape_of_an_array_parameter():
 def test_no_run_is_paid_for_twice():
     calls = []
     external = pf.External(counting(calls), 3)
-    values, _, op = run(external, [1, 2, 1, 1])
+    values, _, node = run(external, [1, 2, 1, 1])
     np.testing.assert_array_equal(values, np.outer([1, 2, 1, 1], X))
-    op.remember(np.array([[7.0]]), 7 * X[None])
+    node.op.remember(np.array([[7.0]]), 7 * X[None])
     np.testing.assert_array_equal(external.simulate(k=[7, 2, 3]), np.outer([7, 2, 3], X))
     assert calls == [1, 2, 3]
 
@@ -110,10 +112,10 @@ def test_divergence_and_failure_are_told_apart(pool):
 
     executor = pool and pool(2)
     external = pf.External(fn, 3, executor)
-    values, status, op = run(external, [1, np.inf, -1, np.nan])
+    values, status, node = run(external, [1, np.inf, -1, np.nan])
     assert status.tolist() == [Status.OK, Status.DIVERGED, Status.UNFINISHED, Status.DIVERGED]
     np.testing.assert_array_equal(values, [X, *[X * np.nan] * 3])
-    assert "fn(k=-1.0) failed with OSError: licence server is down" in op.explain_unfinished()
+    assert "fn(k=-1.0) failed with OSError: licence server is down" in node.op.explain_unfinished()
     with pytest.raises(RuntimeError, match=r"1 of 2 runs did not finish.*licence"):
         external.simulate(k=[1, -1])
     if executor:
@@ -193,9 +195,9 @@ def test_a_timeout_kills_the_run_and_its_programs(tmp_path):
         print("a solver's chatter")
         return k
 
-    _, status, op = run(pf.External(fn, (), timeout=0.5, retries=0), [0, 1])
+    _, status, node = run(pf.External(fn, (), timeout=0.5, retries=0), [0, 1])
     assert status.tolist() == [Status.OK, Status.UNFINISHED]
-    assert "timeout=0.5 s" in op.explain_unfinished()
+    assert "timeout=0.5 s" in node.op.explain_unfinished()
     time.sleep(1)
     assert not (tmp_path / "survived").exists()
 
@@ -260,8 +262,52 @@ def test_the_fingerprint_follows_code_and_values_but_not_counters():
         return fn
 
     def fingerprint(fn, shape=3):
-        return pf.External(fn, shape)(k=1.0).owner.op.fingerprint()
+        output = pf.External(fn, shape)(k=1.0)
+        return output.owner.op.fingerprint()
 
     assert fingerprint(make(X)) == fingerprint(make(X.copy(), calls=5))
     others = [make(X), make(2 * X), partial(make(X), offset=1), lambda k: k + 1, lambda k: k + 2]
     assert len({*map(fingerprint, others), fingerprint(make(X), 4)}) == 6
+
+
+def test_stored_runs_live_as_long_as_the_model_and_no_longer():
+    with pm.Model() as model:
+        y = pf.External(counting([]), 3)(k=pm.Normal("k"))
+        pf.Unfalsified("y", y, pf.ErrorSidak(1), observed=X)
+    held = weakref.ref(y.owner.op.external)
+    logp = cloudpickle.loads(cloudpickle.dumps(model)).compile_logp(mode="FAST_COMPILE")
+    clone = model.copy()
+    del model, y
+    gc.collect()
+    assert clone.compile_logp(mode="FAST_COMPILE")({"k": 1.0}) == logp({"k": 1.0}) > -np.inf
+    del clone
+    gc.collect()
+    assert held() is None
+
+
+def test_the_fingerprint_tells_a_list_of_loads_from_a_log_of_calls():
+    def make(loads, log, count):
+        def fn(k):
+            log.append(k)
+            count["calls"] += 1
+            return k * np.array(loads)
+
+        return pf.External(fn, 2).fingerprint
+
+    plain = make([1, 2], [], {"calls": 0})
+    assert make([1, 2], [0.5], {"calls": 1}) == plain != make([1, 3], [], {"calls": 0})
+
+
+def test_sampling_gives_the_same_draws_on_any_executor_and_repeats_no_run():
+    def sample(fn, executor=None):
+        with pm.Model():
+            y = pm.Deterministic("fit", pf.External(fn, 3, executor)(k=pm.Uniform("k", 0, 5)))
+            pf.Unfalsified("y", y, pf.ErrorSidak(0.3), observed=2 * X)
+            return pf.sample(100, random_seed=0, progressbar=False).posterior["fit"].values
+
+    calls = []
+    with ThreadPoolExecutor(3) as executor:
+        np.testing.assert_array_equal(sample(counting(calls), executor), sample(counting([])))
+    assert len(calls) == len(set(calls))
+    with pytest.raises((pf.NotConverged, RuntimeError), match="ZeroDivisionError"):
+        sample(lambda k: k * X * (1 / (k < 2)))

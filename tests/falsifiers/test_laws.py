@@ -17,6 +17,7 @@ LAWS = {
         lambda: pm.Truncated.dist(pm.Logistic.dist(0, 1), lower=-1),
         stats.truncate(stats.make_distribution(stats.logistic)(), lb=-1),
     ),
+    "inverse gamma": (lambda: pm.InverseGamma.dist(3, 1), stats.invgamma(3)),
     "shifted gamma": (lambda: pm.Gamma.dist(3, 1) - 2, stats.gamma(3, -2)),
 }
 
@@ -156,3 +157,11 @@ def test_identity_tells_rules_kernels_and_settings_apart():
 def test_bad_errors_are_named(errors, message):
     with pytest.raises((ValueError, TypeError), match=message):
         pf.ErrorSidak(errors())
+
+
+@pytest.mark.parametrize("scale", [2, np.array([1, 2, 3])])
+def test_bounds_by_rank_match_the_quantiles(scale):
+    table = np.random.default_rng(0).normal(size=(40, 3))
+    rank = stats.rankdata(-np.abs(table / scale), axis=1)
+    _, upper = pf.ErrorBH(pm.Laplace.dist(0, scale), 0.9).bounds(table, np.zeros(3))
+    np.testing.assert_allclose(upper, -scale * np.log(0.1 * rank / 3))

@@ -3,6 +3,7 @@ import pymc as pm
 import pytensor.tensor as pt
 import pytest
 from locations import reference
+from pytensor.compile.mode import Mode
 
 import pymc_falsify as pf
 from pymc_falsify.batching import evaluate
@@ -51,7 +52,11 @@ def test_logp_matches_the_reference(case):
     np.testing.assert_allclose(values, expected, rtol=1e-9, atol=1e-9)
 
 
-@pytest.mark.parametrize("mode", ["FAST_COMPILE", pytest.param("NUMBA", marks=pytest.mark.slow)])
+@pytest.mark.parametrize(
+    "mode",
+    [pytest.param(Mode("py", None), id="Python"), pytest.param("NUMBA", marks=pytest.mark.slow)],
+)
+@pytest.mark.filterwarnings("ignore:.*RandomVariable", "ignore:.*object mode to run Simulator")
 @every_case
 def test_unfalsified_and_simulator_match_the_reference(case, mode):
     prediction, observed = prediction_and_data(case)

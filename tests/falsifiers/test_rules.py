@@ -162,6 +162,10 @@ def test_inputs_as_users_have_them_give_the_same_scores():
         (table.tolist(), observed.tolist()),
         (table.astype("float32"), observed.astype("uint8")),
         (xr.DataArray(table), xr.DataArray(observed)),
+        (
+            xr.DataArray(table.T[::-1], {"sensor": [*"cba"]}, ("sensor", "run")),
+            xr.DataArray(observed, {"sensor": [*"abc"]}),
+        ),
         (table, observed[:, None]),
         (table[..., None], observed),
         (pd.DataFrame(table[:, ::-1], columns=[*"cba"]), pd.Series(observed, index=[*"abc"])),
@@ -192,6 +196,10 @@ def test_a_users_rule_cannot_overlook_a_failed_prediction():
     ("call", "message"),
     [
         *[(lambda phi=phi: pf.ErrorBH(1, phi), "phi must be") for phi in (0, 1, 95, np.nan, "a")],
+        (
+            lambda: pf.ErrorBH(pd.Series({"a": 1, "b": 2})).logp(0, pd.Series({"b": 0, "a": 0})),
+            "different orders",
+        ),
         (lambda: pf.NMSE(0), "tolerance must be"),
         (lambda: pf.NMSE(1).keeps([1, 2], [3, 3]), "variance of observed"),
         (lambda: pf.NMSE(1).kernel(), "no weighted form"),

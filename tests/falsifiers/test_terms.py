@@ -207,6 +207,7 @@ def test_wrong_shapes_are_named_when_the_model_is_built():
             pf.Unfalsified("y", k, pf.ErrorBH, observed=DATA)
 
 
+@pytest.mark.slow
 def test_numba_compiles_gaussian_terms_natively_and_all_terms_quietly():
     prediction, data, scale = pt.dvector(), pytensor.shared(GAPPED), pytensor.shared(0.2)
     rules = [pf.ErrorSidak, pf.ErrorBH, pf.LikelihoodSidak, pf.LikelihoodBH]
@@ -265,3 +266,35 @@ def test_misfit_is_the_vector_of_standardised_residuals():
         function = BatchFunction([prediction, free], [term.misfit(prediction, pt.constant(GAPPED))])
         [[misfit]] = function((DATA + X)[None], np.array([2.0]))
         np.testing.assert_allclose(misfit, expected, atol=1e-9)
+
+
+@pytest.mark.parametrize("observed", [DATA, GAPPED])
+def test_loo_scores_each_measurement_that_is_not_missing(observed):
+    present = ~np.isnan(observed)
+    precision = 1 + X[present] @ X[present] / 4
+    mean = X[present] @ DATA[present] / 4 / precision
+    draws = np.random.default_rng(0).normal(mean, precision**-0.5, (4, 500))
+    result = az.from_dict({"posterior": {"k": draws}})
+    with pm.Model(coords={"x": X}):
+        pf.Unfalsified("y", pm.Normal("k") * X, pf.Likelihood(2), observed=observed, dims="x")
+        pm.compute_log_likelihood(result, progressbar=False, compile_kwargs={"mode": PYTHON})
+    expected = stats.norm(draws[..., None] * X, 2).logpdf(DATA)[..., present]
+    np.testing.assert_allclose(result.log_likelihood["y"], expected)
+    with warnings.catch_warnings(action="ignore"):  # so few points are each influential
+        assert az.loo(result).n_data_points == present.sum()
+
+
+def test_two_terms_on_one_prediction_keep_their_own_rules():
+    with pm.Model() as model:
+        prediction = pm.Flat("k") * X
+        pf.Unfalsified("loose", prediction, pf.NMSE(50), observed=DATA)
+        pf.Unfalsified("tight", prediction, pf.NMSE(1e-3), observed=DATA)
+    logps = model.compile_logp(model.observed_RVs, sum=False, mode=PYTHON)({"k": 1.0})
+    assert logps == [0, -np.inf]
+
+
+@pytest.mark.filterwarnings("error::UserWarning")
+def test_the_marker_does_not_reach_the_compiler():
+    k = pt.dscalar()
+    function = pytensor.function([k], pf.ErrorBH(0.2).logp(k * X, DATA), mode="NUMBA")
+    assert [function(1.0), function(2.0), function(np.nan)] == [0, -np.inf, -np.inf]
