@@ -9,9 +9,9 @@ from numbers import Integral
 from typing import Any
 
 import pymc as pm
+from pymc_falsify.models.model_class import ModelClass, check_choice
 
 from pymc_falsify import ODE
-from pymc_falsify.models.model_class import ModelClass, check_choice
 
 FLOOR_MASS = 300.0
 BASE_MASS = 500.0

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from numbers import Real
 from typing import Any, Self
 
 import pymc as pm
@@ -36,6 +37,11 @@ class ModelClass:
         """The same class with some priors replaced, by a `.dist()` or by a known number."""
         if unknown := sorted(set(priors) - set(self.ode.params)):
             raise TypeError(f"{unknown} are not among the parameters {list(self.ode.params)}.")
+        for name, prior in priors.items():
+            if not isinstance(prior, TensorVariable | Real):
+                raise TypeError(
+                    f"The prior of {name} must be a .dist() or a number, not {prior!r}."
+                )
         return replace(self, priors={**self.priors, **priors})
 
     def model(self, times: Any, input: Signal | None, falsifier: Any, observed: Any) -> pm.Model:

@@ -4,9 +4,9 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 import pymc as pm
+from pymc_falsify.models.model_class import ModelClass, check_choice
 
 from pymc_falsify import ODE
-from pymc_falsify.models.model_class import ModelClass, check_choice
 
 type Forcing = Callable[[Any], Any]
 

@@ -45,7 +45,7 @@ class Problem:
 class Block:
     """The particles in the lanes, and where they stand on the grid."""
 
-    def __init__(self, code: Code, problem: Problem, items: Expr) -> None:
+    def __init__(self, code: Code, problem: Problem, items: Expr, soften: bool) -> None:
         self.code, self.problem, self.system = code, problem, problem.system
         system, accuracy = problem.system, code.numbers["accuracy"]
         numbers = [
@@ -59,6 +59,8 @@ class Block:
         self.atol = [each * accuracy + sys.float_info.min for each in atol]
         self.n_times = code.numbers["n_times"]
         self.end = code.read("times", self.n_times - 1, fixed=True)
+        self.span = self.end - self.start
+        self.ramp_time = [larger(0.01 * self.rtol, 1e-12) * self.span] if soften else []
 
         size = system.n_parameters
         row = apply("floor", (items + 0.5) / size) if problem.sensitivities else items
@@ -105,11 +107,15 @@ class Block:
         return [self.t + elapsed, *y, *self.p, *u]
 
     def rhs(self, elapsed: Expr, y: Vector) -> Vector:
-        return self.system.rhs(*self._arguments(elapsed, y))
+        tape = self.system.softened if self.ramp_time else self.system.rhs
+        return tape(*self._arguments(elapsed, y), *self.ramp_time)
 
     def sides(self, elapsed: Expr, y: Vector) -> Vector:
-        """The outcome of each comparison and rounding in `rhs`, which is where it can jump."""
-        return self.system.switches(*self._arguments(elapsed, y))
+        """Values that change where a step must be short: where `rhs` or a Jacobian in use jumps."""
+        tape = self.system.corners if self.problem.sensitivities else self.system.switches
+        if self.ramp_time:
+            tape = self.system.softened_corners
+        return tape(*self._arguments(elapsed, y), *self.ramp_time)
 
     def _extended(self, values: Vector) -> Vector:
         """Differentiating whole steps gives the exact derivative of the computed solution."""

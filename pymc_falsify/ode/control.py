@@ -51,7 +51,7 @@ class OnGrid:
         moved, turned = _stiffness_probe(step, weights)
         radians_per_step = larger(h * (turned / (moved + 1e-300)) ** 0.5, 0.02)
         spent = self.spent.get() + estimate * radians_per_step
-        budget = 0.25 + 0.75 * (block.t - block.start) / (block.end - block.start)
+        budget = 0.25 + 0.75 * (block.t - block.start) / block.span
         block.effort.set(select(block.running(), spent / budget, block.effort.get()))
         block.stop(~((spent <= budget) & (estimate <= 1)), Status.UNFINISHED)
         self.spent.set(spent)
@@ -63,20 +63,15 @@ class OnGrid:
 class Adaptive:
     """Each lane takes steps of its own, under a mask, until all have crossed the interval."""
 
-    #: The factor on the tolerance while a lane chatters along a switch, as in sticking friction.
-    #: The error of such steps does not add up, and falls only as fast as their length.
-    CHATTER_ALLOWANCE = 30
-
     def __init__(self, block: Block, stepper: Stepper) -> None:
         self.block, self.stepper = block, stepper
         code = block.code
         self.peak = [code.variable(abs(state)) for state in block.y]
-        self.span = block.end - block.start
         # A system at rest would otherwise stride over whatever wakes it.
-        self.longest = self.span / 32
+        self.longest = block.span / 32
         self.proposal = code.variable(self.longest)
         self.stiff_steps = code.variable(0)
-        self.crossing_rate = code.variable(0)
+        self.recent_crossings = code.variable(0)
 
     def advance(self, length: Expr, last: Expr) -> None:
         block, code = self.block, self.block.code
@@ -94,16 +89,17 @@ class Adaptive:
             peaks = get_all(self.peak)
             sizes = [larger(abs(new), peak) for new, peak in zip(step.state, peaks, strict=True)]
             weights = self._weights(peaks, sizes, h <= block.rtol * length)
-            rate = self.crossing_rate.get()
-            chattering = (rate > 0.25) & (h < 1e-4 * self.span)
-            leniency = select(crossed & chattering, self.CHATTER_ALLOWANCE**-2, 1)
-            excess = _norm_squared(step.error, weights) * leniency
+            excess = _norm_squared(step.error, weights)
+            # Held on a switch: an explicit method gives up, the stiff one lands on its ramp.
+            chattering = crossed & (self.recent_crossings.get() > 8)
+            if block.ramp_time:
+                excess = excess + 1e3 * (chattering & (h > block.ramp_time[0]))
+                chattering = as_expr(0)
             accepted = active & (excess <= 1)
             block.take(step, accepted)
             for variable, peak, size, new in zip(self.peak, peaks, sizes, step.state, strict=True):
                 variable.set(select(accepted, select(block.keep_peak, size, abs(new)), peak))
-            if not crossed.equals(0):
-                self.crossing_rate.set(select(accepted, 0.97 * rate + 0.03 * crossed, rate))
+            self._count_crossings(crossed, accepted, h)
 
             growth = _growth(excess, self.stepper.order)
             # A step that the grid cut short says nothing against a longer one.
@@ -114,25 +110,38 @@ class Adaptive:
             # Ordinary steps skip the search for trouble.
             crawling = active & (parts > 16)
             stalled = active & (wanted < 2 * EPSILON * elapsed + 1e-100 * length)
-            exhausted = steps.get() > block.max_steps
+            exhausted = (steps.get() > block.max_steps) | chattering
             with code.when(code.any(crawling | stalled | (active & exhausted))):
                 block.stop(exhausted, Status.UNFINISHED)
-                self._watch_stiffness(step, weights, h, crawling & accepted & ~chattering)
+                self._watch_stiffness(step, weights, h, crawling & accepted)
                 self._judge_stall(stalled, h, excess, peaks)
                 done.set(select(block.running(), done.get(), length))
 
     def _attempt(self, elapsed: Expr, h: Expr) -> tuple[Step, Expr]:
         """A step, and whether its stages lie on both sides of a switch."""
         block, crossed = self.block, as_expr(0)
-        first = block.sides(elapsed, block.y)
+        first, spread = block.sides(elapsed, block.y), [as_expr(0)] * len(block.y)
 
         def rhs(time: Expr, y: Vector) -> Vector:
-            nonlocal crossed
+            nonlocal crossed, spread
             for before, now in zip(first, block.sides(time, y), strict=True):
                 crossed = ~equal(before, now) | crossed
-            return block.rhs(time, y)
+            slope = block.rhs(time, y)
+            changes = zip(slope, block.slope, spread, strict=True)
+            spread = [larger(abs(new - old), most) for new, old, most in changes]
+            return slope
 
-        return self.stepper.step(rhs, elapsed, block.y, block.slope, h), crossed
+        step = self.stepper.step(rhs, elapsed, block.y, block.slope, h)
+        # Across a jump, the terms of the embedded estimate can cancel by chance.
+        errors = zip(step.error, spread, strict=True)
+        error = [select(crossed, abs(own) + 0.1 * h * jump, own) for own, jump in errors]
+        return step._replace(error=error), crossed
+
+    def _count_crossings(self, crossed: Expr, accepted: Expr, h: Expr) -> None:
+        if not crossed.equals(0):
+            before = self.recent_crossings.get()
+            fading = larger(1 - h * (1e4 / self.block.span), 0)
+            self.recent_crossings.set(select(accepted, before * fading + crossed, before))
 
     def _weights(self, peaks: Vector, sizes: Vector, brief: Expr) -> Vector:
         """One over each state's tolerance.

@@ -21,13 +21,15 @@ _SLOPES: dict[str, Callable[[Expr, Expr], Value]] = {
     "sinh": lambda x, y: apply("cosh", x),
     "cosh": lambda x, y: apply("sinh", x),
     "tanh": lambda x, y: 1 - y * y,
+    "sigmoid": lambda x, y: y * (1 - y),
+    "softplus": lambda x, y: apply("sigmoid", x),
     "asinh": lambda x, y: (x * x + 1) ** -0.5,
     "acosh": lambda x, y: (x * x - 1) ** -0.5,
     "atanh": lambda x, y: 1 / (1 - x * x),
     "erf": lambda x, y: 2 / math.sqrt(math.pi) * apply("exp", -x * x),
     "erfc": lambda x, y: -2 / math.sqrt(math.pi) * apply("exp", -x * x),
 }
-_PIECEWISE_CONSTANT = {"lt", "le", "eq", "and", "or", "not", "floor", "rint"}
+_PIECEWISE_CONSTANT = {"lt", "le", "eq", "and", "or", "not", "floor", "rint", "sign"}
 _ZERO = as_expr(0)
 
 
@@ -52,6 +54,10 @@ def _chain_rule(node: Expr, changes: list[Expr]) -> Expr:
             return (da - node * db) / b
         case "select":
             return select(a, changes[1], db)
+        case "max":
+            return select(a < b, db, da)
+        case "min":
+            return select(b < a, db, da)
         case "pow":
             along_base = _unless_zero(da, _unless_zero(b, a ** (b - 1)))
             return along_base + _unless_zero(db, _unless_zero(node, apply("log", a)))

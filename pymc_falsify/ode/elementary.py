@@ -79,9 +79,15 @@ def _sine(x: Expr, half_turns: float) -> Expr:
 
 
 EXPANSIONS: dict[str, Callable[..., Expr]] = {
+    "sign": lambda x: select(x > 0, 1, select(x < 0, -1, x)),
+    # A NaN on either side is passed on.
+    "max": lambda a, b: select(equal(b, b), larger(a, b), b),
+    "min": lambda a, b: select(equal(b, b), smaller(a, b), b),
     "exp": _exp,
     "expm1": _expm1,
     "tanh": _tanh,
+    "sigmoid": lambda x: 1 / (1 + _exp(-x)),
+    "softplus": lambda x: larger(x, 0) + apply("log1p", _exp(-abs(x))),
     "log": _log,
     "pow": _pow,
     "sin": lambda x: _sine(x, 0),

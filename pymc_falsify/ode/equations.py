@@ -22,8 +22,8 @@ from pymc_falsify.ode.signals import (
 )
 from pymc_falsify.ode.tracing import trace_system, trace_y0
 
-MAX_STATES = 1000
-MAX_PARAMETERS = 1000
+MAX_STATES = 500
+MAX_PARAMETERS = 500
 #: Values that one call of `simulate` may return (16 GB).
 MAX_RESULT_SIZE = 2 * 10**9
 

@@ -23,6 +23,9 @@ _FOLDS: dict[str, Callable[..., Any]] = {
     "floor": np.floor,
     "rint": np.rint,
     "pow": np.power,
+    "sign": np.sign,
+    "max": np.maximum,
+    "min": np.minimum,
     "lt": np.less,
     "le": np.less_equal,
     "eq": np.equal,
@@ -138,7 +141,11 @@ def smaller(a: Value, b: Value) -> Expr:
 
 
 def sign(x: Expr) -> Expr:
-    return select(x > 0, 1, select(x < 0, -1, x))
+    return apply("sign", x)
+
+
+def clip(x: Expr, low: Value, high: Value) -> Expr:
+    return apply("min", apply("max", x, low), high)
 
 
 def total(terms: Iterable[Value], start: Value = 0) -> Expr:

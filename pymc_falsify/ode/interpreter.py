@@ -18,11 +18,10 @@ from pymc_falsify.ode.expression import (
     Expr,
     apply,
     as_expr,
+    clip,
     equal,
-    larger,
     select,
     sign,
-    smaller,
 )
 
 
@@ -119,11 +118,6 @@ def _truncate(x: Expr) -> Expr:
     return sign(x) * apply("floor", abs(x))
 
 
-def _either(choose: Callable[[Expr, Expr], Expr]) -> Callable[..., Expr]:
-    """A maximum or minimum that passes on a NaN from either side."""
-    return lambda *terms: reduce(lambda a, b: select(equal(b, b), choose(a, b), b), terms)
-
-
 # Which inputs are data, for Ops that only move elements about.
 _REARRANGEMENTS = {
     **dict.fromkeys(("MakeVector", "Join"), slice(None)),
@@ -154,9 +148,9 @@ _FUNCTIONS: dict[str, Callable[..., Expr]] = {
     "IsInf": lambda x: equal(abs(x), math.inf),
     "Switch": select,
     "Sign": sign,
-    "Maximum": _either(larger),
-    "Minimum": _either(smaller),
-    "Clip": lambda x, low, high: smaller(larger(x, low), high),
+    "Maximum": lambda *terms: reduce(partial(apply, "max"), terms),
+    "Minimum": lambda *terms: reduce(partial(apply, "min"), terms),
+    "Clip": clip,
     "Ceil": lambda x: -apply("floor", -x),
     "Trunc": _truncate,
     "RoundHalfToEven": partial(apply, "rint"),
@@ -168,6 +162,6 @@ _FUNCTIONS: dict[str, Callable[..., Expr]] = {
     "Exp2": lambda x: apply("exp", x * math.log(2)),
     "Log2": lambda x: apply("log", x) / math.log(2),
     "Log10": lambda x: apply("log", x) / math.log(10),
-    "Sigmoid": lambda x: 1 / (1 + apply("exp", smaller(-x, 700))),
-    "Softplus": lambda x: select(x > 36, x, apply("log1p", apply("exp", x))),
+    "Sigmoid": partial(apply, "sigmoid"),
+    "Softplus": partial(apply, "softplus"),
 }

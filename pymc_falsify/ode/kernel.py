@@ -13,7 +13,7 @@ from pymc_falsify.ode.block import Block, Problem
 from pymc_falsify.ode.codegen import Code
 from pymc_falsify.ode.control import Adaptive, OnGrid
 from pymc_falsify.ode.expression import Expr, equal, select, smaller
-from pymc_falsify.ode.steppers import Stepper
+from pymc_falsify.ode.steppers import Rosenbrock, Stepper
 
 ARRAYS = (
     *("settings", "parameters", "times", "pieces"),
@@ -36,7 +36,7 @@ def write_kernel(problem: Problem, method: Method, lanes: int) -> Code:
     with code.flushing_denormals(), code.each(n_queued, stride=lanes) as first:
         # Spare lanes repeat the last particle.
         items = code.read("queue", smaller(first + code.lane_numbers(), n_queued - 1))
-        block = Block(code, problem, items)
+        block = Block(code, problem, items, soften=isinstance(method.stepper, Rosenbrock))
         _walk_grid(block, method.control(block, method.stepper))
         statuses, efforts = block.status.get(), block.effort.get()
         with code.each(smaller(n_queued - first, lanes)) as lane:

@@ -18,10 +18,13 @@ from pymc_falsify.ode.block import Problem
 from pymc_falsify.ode.signals import checked_samples, checked_times, polynomial_pieces
 from pymc_falsify.ode.solver import Solver, solver_for
 
+#: Relative to each parameter, for the derivatives of a system with jumps.
+DIFFERENCE_STEP = 1e-4
+
 UNFINISHED = (
     "The ODE solver ran out of steps, even with its stiff method. Narrow the priors to leave out "
-    "extreme rates, smooth any switch that chatters (tanh for sign), give ODE(atol=...) if a state "
-    "is zero but for rounding, or raise ODE(max_steps=...)."
+    "extreme rates, give ODE(atol=...) if a state is zero but for rounding, or "
+    "raise ODE(max_steps=...)."
 )
 
 
@@ -104,6 +107,18 @@ class Solve(_NativeOp, ForwardOp):
     def with_derivatives(self) -> "Solve":
         return Solve(Problem(self.problem.system, self.problem.degree, sensitivities=True))
 
+    def _derivatives(self, accuracy: Any, parameters: Any, *shared: Any) -> Any:
+        if not self.problem.system.has_moving_jumps:
+            return self.with_derivatives()(accuracy, parameters, *shared)[2]
+        # Differentiating the steps would miss that the jumps move, so difference tighter solves.
+        steps = DIFFERENCE_STEP * pt.where(pt.eq(parameters, 0), 1, abs(parameters))
+        shifts = steps[..., None] * np.eye(self.problem.system.n_parameters)
+        shifted = pt.stack([parameters[..., None, :] + sign * shifts for sign in (1, -1)])
+        values = self(accuracy * DIFFERENCE_STEP, shifted, *shared)[0]
+        return (values[0] - values[1]) / pt.shape_padright(
+            2 * steps, values.ndim - shifted.ndim + 1
+        )
+
     def connection_pattern(self, node: Apply) -> list[list[bool]]:
         return [
             [index in (1, 2, 3) and output != 1 for output in range(len(node.outputs))]
@@ -114,7 +129,7 @@ class Solve(_NativeOp, ForwardOp):
         results = [grad_not_implemented(self, index, each) for index, each in enumerate(inputs)]
         results[0] = results[4] = DisconnectedType()()
         if not self.problem.sensitivities:
-            derivatives = self.with_derivatives()(*inputs)[2]
+            derivatives = self._derivatives(*inputs)
             axis = inputs[1].ndim - 1
             weighted = derivatives * pt.expand_dims(cotangents[0], axis)
             results[1] = weighted.sum(range(axis + 1, weighted.ndim))

@@ -6,7 +6,10 @@ from typing import Any, Literal
 
 import numpy as np
 from pytensor.graph.basic import Constant, Variable
+from pytensor.graph.traversal import graph_inputs
+from pytensor.tensor.sharedvar import TensorSharedVariable
 
+from pymc_falsify.batching import evaluate
 from pymc_falsify.contracts import Array
 
 DEGREES = {"zero": 0, "linear": 1, "cubic": 3}
@@ -119,15 +122,14 @@ def current_value(value: Any) -> Any:
     """What a `pm.Data`, or an expression of one, holds now."""
     if not is_symbolic(value):
         return value
-    from pymc_falsify.batching import evaluate
-
-    try:
-        return evaluate(value)[0]
-    except ValueError as error:
+    if not all(
+        isinstance(source, Constant | TensorSharedVariable) for source in graph_inputs([value])
+    ):
         raise ValueError(
             "Times and inputs must be numbers or pm.Data, and must not depend on free variables. "
             "Make the gain, offset or other unknown a parameter of the ODE instead."
-        ) from error
+        )
+    return evaluate(value)[0]
 
 
 def as_floats(name: str, value: Any) -> Array:

@@ -37,11 +37,8 @@ SMOOTH = (
     _STIFF,
 )
 POLYNOMIAL = (Rung(Method(OnGrid, CLASSICAL4), 3), *SMOOTH)
-KINKED = (
-    *(Rung(Method(OnGrid, KUTTA4), 1, substeps) for substeps in (1, 2, 3)),
-    Rung(Method(Adaptive, KUTTA4), 1e-2),
-    _STIFF,
-)
+JUMPING = (Rung(Method(Adaptive, KUTTA4), 1e-2), _STIFF)
+KINKED = (*(Rung(Method(OnGrid, KUTTA4), 1, substeps) for substeps in (1, 2, 3)), *JUMPING)
 #: A grid with fewer points is seldom fine enough to step on, and not worth compiling for.
 FINE_GRID = 64
 #: Particles that a thread takes at once: enough to fill the lanes of the later methods too.
@@ -138,6 +135,8 @@ def _lanes(problem: Problem, method: Method) -> int:
 
 @cache
 def solver_for(problem: Problem) -> Solver:
-    if not problem.system.is_smooth:
-        return Solver(problem, KINKED)
-    return Solver(problem, POLYNOMIAL if problem.system.is_polynomial else SMOOTH)
+    system = problem.system
+    if system.is_smooth:
+        return Solver(problem, POLYNOMIAL if system.is_polynomial else SMOOTH)
+    # What is a kink for the states is a jump for their derivatives.
+    return Solver(problem, JUMPING if problem.sensitivities or system.switches.outputs else KINKED)

@@ -92,28 +92,26 @@ def _factorize(matrix: list[Vector]) -> Callable[[Vector], Vector]:
     Lanes cannot pivot by size. A poor pivot spoils the error estimate, and the shorter step that
     follows strengthens the diagonal.
     """
-    remaining = list(range(len(matrix)))
+    remaining = set(range(len(matrix)))
+    rows = [{j for j in remaining - {i} if not matrix[i][j].equals(0)} for i in remaining]
+    columns = [{i for i in remaining if j in rows[i]} for j in remaining]
     eliminations = []
 
-    def neighbours(k: int) -> tuple[list[int], list[int]]:
-        others = [i for i in remaining if i != k]
-        below = [i for i in others if not matrix[i][k].equals(0)]
-        return below, [j for j in others if not matrix[k][j].equals(0)]
-
-    def fill(k: int) -> int:
-        below, right = neighbours(k)
-        return len(below) * len(right)
+    def fill(i: int) -> tuple[int, int]:
+        return len(rows[i] & remaining) * len(columns[i] & remaining), i
 
     while remaining:
         k = min(remaining, key=fill)
-        below, right = neighbours(k)
         remaining.remove(k)
+        below, right = sorted(columns[k] & remaining), sorted(rows[k] & remaining)
         eliminations.append((k, below, right))
         matrix[k][k] = 1 / matrix[k][k]
         for i in below:
             matrix[i][k] = matrix[i][k] * matrix[k][k]
             for j in right:
                 matrix[i][j] = matrix[i][j] - matrix[i][k] * matrix[k][j]
+                rows[i].add(j)
+                columns[j].add(i)
 
     def solve(load: Vector) -> Vector:
         x = list(load)

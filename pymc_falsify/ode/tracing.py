@@ -3,12 +3,14 @@
 import math
 from collections.abc import Callable, Sequence
 from functools import partial
+from numbers import Real
 from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
 import pytensor.tensor as pt
 from pytensor.graph.basic import Variable
+from pytensor.tensor.variable import TensorVariable
 
 from pymc_falsify.contracts import Array
 from pymc_falsify.ode.algebra import factored
@@ -19,6 +21,30 @@ from pymc_falsify.ode.expression import (
 )
 from pymc_falsify.ode.interpreter import elementwise, interpret
 from pymc_falsify.ode.system import System
+
+#: Compiling takes about a minute at this many operations in one function.
+MAX_OPERATIONS = 10_000
+
+
+class _Argument(TensorVariable):
+    """In PyTensor `x == 0` is always False, so `if x == 0` would take one branch in silence."""
+
+    __hash__ = TensorVariable.__hash__
+
+    def __eq__(self, other: object) -> Any:
+        return pt.eq(self, other) if isinstance(other, Real) else self is other
+
+    def __ne__(self, other: object) -> Any:
+        return pt.neq(self, other) if isinstance(other, Real) else self is not other
+
+    def __getitem__(self, index: Any) -> TensorVariable:
+        element = super().__getitem__(index)
+        element.__class__ = _Argument
+        return element
+
+
+def _argument(name: str, shape: tuple[int, ...] = ()) -> TensorVariable:
+    return _Argument(pt.TensorType("float64", shape), None, name=name)
 
 
 class Parameters(SimpleNamespace):
@@ -31,7 +57,7 @@ class Parameters(SimpleNamespace):
 
 
 def trace_y0(y0: Any, names: Sequence[str]) -> Tape:
-    p = {name: pt.dscalar(name) for name in names}
+    p = {name: _argument(name) for name in names}
     function = y0 if callable(y0) else lambda p: y0
     return _record("y0", partial(function, Parameters(**p)), list(p.values()))
 
@@ -44,9 +70,9 @@ def trace_system(
     input_shape: tuple[int, ...] | None,
 ) -> System:
     n_states = len(y0.outputs)
-    t, y = pt.dscalar("t"), pt.tensor("y", shape=(n_states,), dtype="float64")
-    p = {name: pt.dscalar(name) for name in names}
-    u = None if input_shape is None else pt.tensor("u", shape=input_shape, dtype="float64")
+    t, y = _argument("t"), _argument("y", (n_states,))
+    p = {name: _argument(name) for name in names}
+    u = None if input_shape is None else _argument("u", input_shape)
     inputs = [t, y, *p.values(), *([] if u is None else [u])]
     arguments = (t, y, Parameters(**p), u)
     slopes = _record("rhs", partial(rhs, *arguments), inputs, p.values(), has_input=u is not None)
@@ -86,8 +112,13 @@ def _record(
     if any(array.ndim > 1 for array in arrays) or not sum(array.size for array in arrays):
         shapes = [array.shape for array in arrays]
         raise ValueError(f"{what} must give scalars or vectors, at least one, not shapes {shapes}.")
-    distinct = Tape.record(_flat(leaves), _flat(arrays))(*_flat(leaves))
-    return Tape.record(_flat(leaves), factored(distinct))
+    tape = Tape.record(_flat(leaves), _flat(arrays))
+    if len(tape.steps) > MAX_OPERATIONS:
+        raise ValueError(
+            f"{what} has {len(tape.steps):,} scalar operations, and the limit is "
+            f"{MAX_OPERATIONS:,}. Wrap so large a model in pf.External."
+        )
+    return Tape.record(_flat(leaves), factored(tape(*_flat(leaves))))
 
 
 def _advice(message: str, has_input: bool) -> str | None:
@@ -97,7 +128,7 @@ def _advice(message: str, has_input: bool) -> str | None:
             "once, for all states and parameters, so use pm.math.switch(condition, a, b), &, |, "
             "pm.math.maximum or pm.math.minimum."
         )
-    if "TensorVariable" in message and ("real number" in message or "ufunc" in message):
+    if "TensorVariable" in message and ("Python float" in message or "ufunc" in message):
         return "calls `math` or NumPy on a symbolic value. Use pm.math, as in pm.math.sin(x)."
     if "None" in message and "returned" not in message and not has_input:
         return "uses the input u, but there is none. Pass a Signal after the times."

@@ -1,0 +1,142 @@
+"""The solver against a plain scalar numba RK4, against the core's peak, and as systems grow.
+
+python benchmarks/solver.py
+"""
+
+import ctypes
+import time
+from pathlib import Path
+
+import numba
+import numpy as np
+
+import pymc_falsify as pf
+from pymc_falsify import models
+from pymc_falsify.ode import jit
+from pymc_falsify.ode.codegen import Code
+
+REFERENCE = Path(__file__).parent.parent / "tests" / "reference"
+SAMPLES = np.loadtxt(REFERENCE / "cubic_quintic_force.csv", delimiter=",", skiprows=1)[:, 1].copy()
+FORCE, TIMES = pf.Signal(SAMPLES, dt=0.01), 0.04 * np.arange(1, 126)
+SEEDS = range(5)
+
+
+def seconds(*functions, repeats=5):
+    """The best time of each. They take turns, so that they meet the same noise."""
+    best = np.full(len(functions), np.inf)
+    for _ in range(repeats):
+        for index, function in enumerate(functions):
+            start = time.perf_counter()
+            function()
+            best[index] = min(best[index], time.perf_counter() - start)
+    return best
+
+
+def on_one_core(function):
+    def limited():
+        with pf.use_cores(1):
+            return function()
+
+    return limited
+
+
+def prior_draws(system, n, seed):
+    import pymc as pm
+    from pymc.distributions.shape_utils import change_dist_size
+
+    laws = [change_dist_size(law, n) for law in system.priors.values()]
+    values = pm.draw(laws, random_seed=seed, mode="FAST_COMPILE")
+    return dict(zip(system.priors, values, strict=True))
+
+
+def print_figures(figures):
+    for name, values in figures.items():
+        print(f"{name}: {np.median(values):.4g} ({min(values):.4g} to {max(values):.4g})")
+
+
+@numba.njit
+def scalar_rk4(rows, force):
+    out, h = np.empty((len(rows), 125)), 0.01
+    for row, (m, c, k, k3, k5) in enumerate(rows):
+        x = v = 0.0
+        for i in range(500):
+            middle = 0.5 * (force[i] + force[i + 1])
+            a1 = (force[i] - c * v - k * x - k3 * x**3 - k5 * x**5) / m
+            x2, v2 = x + h / 2 * v, v + h / 2 * a1
+            a2 = (middle - c * v2 - k * x2 - k3 * x2**3 - k5 * x2**5) / m
+            x3, v3 = x + h / 2 * v2, v + h / 2 * a2
+            a3 = (middle - c * v3 - k * x3 - k3 * x3**3 - k5 * x3**5) / m
+            x4, v4 = x + h * v3, v + h * a3
+            a4 = (force[i + 1] - c * v4 - k * x4 - k3 * x4**3 - k5 * x4**5) / m
+            x, v = x + h / 6 * (v + 2 * v2 + 2 * v3 + v4), v + h / 6 * (a1 + 2 * a2 + 2 * a3 + a4)
+            if i % 4 == 3:
+                out[row, i // 4] = x
+    return out
+
+
+def peak_loop(rounds=100_000, lanes=48):
+    """Independent fused multiply-adds that stay in registers, and their number of flops."""
+    code = Code(lanes, [], ["factor"])
+    factor, value = code.numbers["factor"], code.variable(code.lane_numbers())
+    with code.each(rounds):
+        x = value.get()
+        for _ in range(16):
+            x = x * factor + factor
+        value.set(x)
+    code.finish(code.variable(code.any(value.get() < 0), wide=False).get())
+    kernel = ctypes.CFUNCTYPE(ctypes.c_double, ctypes.c_double)(jit.load(str(code)))
+    return lambda: kernel(0.5), rounds * 16 * lanes * 2
+
+
+def against_scalar(seed):
+    system = models.oscillator()
+    draws = prior_draws(system, 2000, seed)
+    rows = np.column_stack(list(draws.values()))
+
+    def ours():
+        return system.ode.simulate(TIMES, FORCE, **draws)
+
+    scalar, one, two = seconds(
+        lambda: scalar_rk4(rows, SAMPLES), on_one_core(ours), ours, repeats=15
+    )
+    return {
+        "scalar RK4, solves/s": 2000 / scalar,
+        "one core, solves/s": 2000 / one,
+        "one core over scalar RK4": scalar / one,
+        "all cores over one": one / two,
+    }
+
+
+def share_of_peak(seed):
+    """On draws that one RK4 step per sample solves, where the flops can be counted."""
+    system = models.oscillator()
+    draws = {**prior_draws(system, 2000, seed), "m": 10, "k": 5}
+    # Per step: four slopes of 10 flops, and for each of 2 states 7 stage terms and 2 error terms.
+    flops = 2000 * 500 * (4 * 10 + 2 * 9 * 2)
+    loop, peak_flops = peak_loop()
+    solve = on_one_core(lambda: system.ode.simulate(TIMES, FORCE, **draws))
+    ours, peak = seconds(solve, loop, repeats=15)
+    return {
+        "peak GFLOP/s": peak_flops / peak / 1e9,
+        "share of peak": (flops / ours) / (peak_flops / peak),
+    }
+
+
+def growth(seed):
+    quake, runs = models.synthetic_ground_motion(seed), []
+    for storeys in (3, 30):
+        system = models.building(storeys=storeys)
+        draws = prior_draws(system, 128, seed)
+        runs.append(lambda s=system, d=draws: s.ode.simulate(quake.times, quake, **d))
+    low, tall = seconds(*map(on_one_core, runs), repeats=3)
+    return {"30 storeys over 3, time": tall / low}
+
+
+def figures():
+    """Each figure, for five seeds."""
+    rows = [against_scalar(seed) | share_of_peak(seed) | growth(seed) for seed in SEEDS]
+    return {name: [row[name] for row in rows] for name in rows[0]}
+
+
+if __name__ == "__main__":
+    print_figures(figures())
