@@ -95,11 +95,13 @@ def ball(dimension):
     return model, stats.ncx2.logcdf(radius**2, dimension, data @ data)
 
 
-def box(dimension):
+def box(dimension, tilted=False):
+    """No mixture fits a tilted box, so it is measured by independent populations."""
     data = np.linspace(-1, 1, dimension)
+    rotation = stats.ortho_group.rvs(dimension, random_state=0) if tilted else np.eye(dimension)
     with pm.Model() as model:
         x = pm.Normal("x", shape=dimension)
-        pf.Unfalsified("y", x, pf.ErrorSidak(0.2, PHI), observed=data)
+        pf.Unfalsified("y", rotation @ x, pf.ErrorSidak(0.2, PHI), observed=data)
     return model, np.log(normal_mass(data, 0.2 * sidak(dimension))).sum()
 
 
@@ -192,6 +194,7 @@ PROBLEMS = {
     "against a bound": against_a_bound,
     "ball in 20 dimensions": lambda: ball(20),
     "box in 20 dimensions": lambda: box(20),
+    "tilted box in 20 dimensions": lambda: box(20, tilted=True),
     "regression in 50 dimensions": lambda: regression(50),
     "box in 50 dimensions": lambda: box(50),
     "discrete index": discrete_index,

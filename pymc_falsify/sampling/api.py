@@ -55,7 +55,7 @@ def sample(
         The budget for the whole run.
     particles : int, optional
         The size of the searching population and, roughly, of each batch of simulations. By
-        default 1,000, or 40 per dimension if that is more. Fewer suit a slow simulator, and more
+        default 1,000, or 60 per dimension if that is more. Fewer suit a slow simulator, and more
         a fit with many local optima.
     thresholds : sequence of float or "auto", optional
         Looser values of the falsifier's φ or tolerance at which to measure the evidence too. See

@@ -23,12 +23,13 @@ from pymc_falsify.sampling.scouts import Scouts
 from pymc_falsify.sampling.search import Search
 from pymc_falsify.sampling.shear import Shear
 from pymc_falsify.sampling.target import Target
+from pymc_falsify.sampling.warp import Warp
 
 FORMAT_VERSION = 1
 _N_PROBES = 8
 _STORED = (
     *(Anchor, Guide, Importance, Level, Mixture, Mover, Particles, EvidencePath, Round),
-    *(Scouts, Search, Settings, Shear, Stage, State, Tally),
+    *(Scouts, Search, Settings, Shear, Stage, State, Tally, Warp),
 )
 _CLASSES = {stored.__name__: stored for stored in _STORED}
 

@@ -27,7 +27,7 @@ def make_settings(
     target: Target, draws: int, chains: int, particles: int | None, thresholds: Any
 ) -> Settings:
     dimension = target.space.dimension
-    particles = max(1000, 40 * dimension) if particles is None else particles
+    particles = max(1000, 60 * dimension) if particles is None else particles
     require_count("draws", draws, 1, MAX_DRAWS)
     require_count("chains", chains, 1, min(64, MAX_DRAWS // draws))
     require_count("particles", particles, max(50, 4 * dimension, 10 * chains), MAX_PARTICLES)

@@ -128,7 +128,7 @@ class Engine:
         importance.step(self.lab)
         if importance.outcome == "failed":
             state.importance = None
-            per_island = max(state.settings.particles // 8, 16)
+            per_island = max(state.settings.particles // 4, 16)
             self._start_islands(per_island * self._n_islands(), memory_goal=0.3)
         elif importance.outcome == "done" and self._is_confirmed(importance.answer):
             self._start_path()
@@ -146,7 +146,9 @@ class Engine:
             return not abs(answer.log_evidence - log_evidence) > 4 * np.hypot(se, answer.se) + 0.05
         if self.target.is_stochastic:
             return True
-        allowed = 1 + 8 * np.sqrt(len(search.stages) * self.target.space.dimension / search.size)
+        # The annealing scatters, and in many dimensions its proposals overfit their particles.
+        strain = len(search.stages) * self.target.space.dimension / search.size
+        allowed = 1 + 8 * np.sqrt(strain) + strain * self.target.space.dimension
         surplus = answer.log_evidence - search.log_evidence
         if surplus < -allowed:
             return False  # the annealing saw mass that the mixture does not cover
@@ -196,7 +198,7 @@ class Engine:
         size = -(-max(size, settings.draws * settings.chains) // islands) * islands
         search = new_search(self.target, size, islands)
         search.scouts = self.state.search.scouts
-        search.memory_goal, search.max_sweeps = memory_goal, 20 * search.max_sweeps
+        search.memory_goal, search.max_sweeps = memory_goal, 50 * self.target.space.dimension
         self.state.search, self.state.phase = search, "islands"
 
     def _step_islands(self) -> None:
@@ -205,7 +207,8 @@ class Engine:
         if search.outcome is None:
             return
         self.state.searches.append(search.stages)
-        if search.outcome == "reached" and island_se(search.log_evidences) <= 0.2:
+        wanted = 0.1 * max(1, self.target.space.dimension / 20)
+        if search.outcome == "reached" and island_se(search.log_evidences) <= wanted:
             self._start_path()
         elif search.memory_goal < 0.02:
             raise Unfinished(
@@ -221,7 +224,9 @@ class Engine:
         if state.settings.thresholds:
             found = state.importance and state.importance.resampled(500, self.lab.rng)
             assert state.closest is not None
-            state.path = EvidencePath.start(self.target, state.settings.thresholds, found or state.closest)
+            state.path = EvidencePath.start(
+                self.target, state.settings.thresholds, found or state.closest
+            )
             state.phase = "path"
 
     def _step_path(self) -> None:
@@ -234,7 +239,7 @@ class Engine:
 
 def new_search(target: Target, size: int, islands: int = 1) -> Search:
     level = Level(np.full(len(target.goals), np.inf), 0.0)
-    max_sweeps = 8 + target.space.dimension
+    max_sweeps = 3 + target.space.dimension
     return Search(size, level, np.zeros(islands), memory_goal=0.45, max_sweeps=max_sweeps)
 
 

@@ -24,9 +24,9 @@ from pymc_falsify.sampling.weights import (
     standard_error,
 )
 
-MAX_ROUNDS = 12
+ADAPTIVE_ROUNDS, MAX_ROUNDS = 4, 8
 #: Effective draws per draw, above which refitting cannot pay and below which the stage gives up.
-GOOD_EFFICIENCY, LEAST_EFFICIENCY = 0.3, 0.003
+GOOD_EFFICIENCY, POOR_EFFICIENCY, LEAST_EFFICIENCY = 0.3, 0.015, 0.003
 _MAX_BATCH = 16_000
 
 
@@ -65,7 +65,7 @@ class Round:
         if self.effective < 10:
             return False
         dominance = normalized(self.log_weights).max() ** 2 * self.effective
-        return dominance <= 0.02 or (dominance <= 0.2 and pareto_k(self.log_weights) <= 0.7)
+        return dominance <= 0.02 or pareto_k(self.log_weights) <= 0.7
 
 
 @dataclass
@@ -99,35 +99,23 @@ class Importance:
             lab.refuse_unsolved(latest.n_unfinished, len(latest.places))
             self.outcome = "done"
             return
-        if len(self.rounds) < MAX_ROUNDS and self._should_refit(efficiency, trustworthy, lab):
+        if len(self.rounds) < MAX_ROUNDS and self._should_refit(efficiency, lab):
             self.needs_fit = True
         elif lab.target.is_stochastic:
             # The simulator's own noise sets the efficiency, so only more draws can help.
-            lab.require((self.wanted / max(latest.effective + 3, 1) - 1) * latest.n_drawn / 3)
+            lab.require((self.wanted / (latest.effective + 3) - 1) * latest.n_drawn / 3)
         elif efficiency < LEAST_EFFICIENCY or latest.n_drawn > self.wanted / LEAST_EFFICIENCY:
             self.outcome = "failed"
 
-    def _should_refit(self, efficiency: float, trustworthy: bool, lab: Lab) -> bool:
+    def _should_refit(self, efficiency: float, lab: Lab) -> bool:
+        """Dropping every round that meets a large weight would bias the evidence low. So after
+        the first few, a round is dropped only when it is hopeless."""
         latest = self.answer
         if lab.target.is_stochastic and latest.effective < 100:
             return False
-        if len(latest.batches) > 1:
-            return (
-                not trustworthy
-                and latest.effective < self.wanted / 2 + 100
-                and (normalized(latest.log_weights).max() ** 2 * latest.effective > 0.3)
-                if latest.effective
-                else True
-            )
-        if efficiency >= GOOD_EFFICIENCY:
-            return False
-        earlier = [past.effective / past.n_drawn for past in self.rounds[:-1]]
-        return (
-            len(earlier) < 2
-            or efficiency > 1.2 * max(earlier)
-            or efficiency < 0.3 * max(earlier)
-            or efficiency < 0.02
-        )
+        if len(self.rounds) > ADAPTIVE_ROUNDS or len(latest.batches) > 1:
+            return efficiency < POOR_EFFICIENCY
+        return efficiency < GOOD_EFFICIENCY or not latest.is_trustworthy()
 
     def _draw(self, lab: Lab) -> None:
         latest, space = self.answer, lab.target.space
@@ -135,8 +123,8 @@ class Importance:
         if latest.n_drawn:
             missing = 1.05 * self.wanted / max(latest.effective, 1) - 1
             n = int(np.clip(missing * latest.n_drawn, n / 4, min(4 * n, max(n, _MAX_BATCH))))
-        elif len(self.rounds) > 3:
-            n *= 2
+        else:
+            n *= min(len(self.rounds), 3)
         points = latest.mixture.draw(n, lab.rng)
         from_prior = lab.rng.random(n) < latest.prior_share
         if from_prior.any():
@@ -155,31 +143,39 @@ class Importance:
         return particles.log_prior + self.level.log_factor(particles)
 
     def _refit(self, rng: np.random.Generator) -> None:
-        points, weights = self.seeds.points, np.full(len(self.seeds), 1 / len(self.seeds))
+        particles, weights = self.seeds, np.full(len(self.seeds), 1 / len(self.seeds))
         if any(len(past.places) for past in self.rounds):
             drawn = Particles.join([batch for past in self.rounds for batch in past.batches])
             # Under the joint mixture of all rounds, a draw that one round made rarely is not
             # overweighted if another makes it often.
             counts = [np.log(past.n_drawn) + past.log_density(drawn) for past in self.rounds]
             log_weights = self._log_target(drawn) - log_sum(np.array(counts))
-            divergence = normalized(log_weights) @ self.level.log_factor(drawn)
-            self.prior_fraction = float(np.exp(min(log_sum(log_weights) - divergence, 0)))
-            pooled = normalized(log_weights)
-            pooled = np.minimum(pooled, np.sort(pooled)[-int(np.sqrt(len(pooled)) / 2 + 1)])
-            pooled /= pooled.sum()
+            mean_factor = normalized(log_weights) @ self.level.log_factor(drawn)
+            self.prior_fraction = float(np.exp(min(log_sum(log_weights) - mean_factor, 0)))
+            pooled = _clipped(normalized(log_weights))
             share = 1 / (1 + 0.3 * len(self.seeds) * (pooled @ pooled))
-            points = np.vstack([points, drawn.points])
+            particles = Particles.join([particles, drawn])
             weights = np.append(max(1 - share, 0.05) * weights, share * pooled)
+            # The variance comes from where the last mixture is thin, so the fit leans that way.
+            thinness = self._log_target(particles) - self.answer.log_density(particles)
+            weights = _clipped(weights * normalized(0.7 * thinness))
+        dimension = particles.points.shape[1]
         mixture = Mixture.fit(
-            points,
+            particles.points,
             weights,
             rng,
-            broad_share=0.15,
-            iterations=15,
-            max_points=max(3000, 400 * points.shape[1]),
+            broad_share=0.3 if dimension <= 10 else 0.15,
+            iterations=12,
+            max_points=max(3000, 400 * dimension),
             anchors=self.anchors,
-        )
+        ).with_halos(0.3, 1.9 ** min(1, 5 / dimension))
         # A target that fills much of the prior is best drawn from the prior itself.
         prior_share = 1.0 if self.prior_fraction > 0.5 else max(self.prior_fraction, 0.02)
         self.rounds.append(Round(mixture, prior_share))
         self.needs_fit = False
+
+
+def _clipped(weights: Array) -> Array:
+    """With the largest few lowered to the next, so that no one point takes over a fit."""
+    weights = np.minimum(weights, np.sort(weights)[-int(0.15 * np.sqrt(len(weights)) + 1)])
+    return weights / weights.sum()

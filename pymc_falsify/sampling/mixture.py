@@ -9,12 +9,14 @@ import numpy as np
 
 from pymc_falsify.contracts import Array
 from pymc_falsify.sampling.shear import Shear, fit_shears, flatten, unflatten
+from pymc_falsify.sampling.warp import Warp, fit_warps, unwarp, warp
 from pymc_falsify.sampling.weights import first_appearances, log_sum, resample
 
 MAX_COMPONENTS = 12
 #: Of the components that cover the whole population with very heavy tails.
 BROAD_FREEDOM = 3.0
 ANCHOR_SHARE = 0.08
+_MANY_DIMENSIONS = 12
 _BLOCK_ELEMENTS = 2**16
 
 
@@ -31,7 +33,7 @@ class Anchor:
 class Mixture:
     """Component k is `means[k] + factors[k] @ t`, with `inverses[k]` undoing the factor.
 
-    The first `n_flat` components live in the coordinates that `shears` flatten.
+    The first `n_flat` components live in the coordinates that `shears` and then `warps` give.
     """
 
     weights: Array
@@ -40,6 +42,7 @@ class Mixture:
     inverses: Array
     freedom: Array
     shears: list[Shear]
+    warps: list[Warp]
     n_flat: int
 
     @classmethod
@@ -56,14 +59,18 @@ class Mixture:
     ) -> Self:
         """Fit by expectation-maximisation. The result does not depend on the points' units."""
         points, weights = _thinned(points, weights, max_points, rng)
-        shears = fit_shears(points, weights)
+        # Even a point of little weight shows where a sheet lies, and how many pieces it has.
+        evened = np.sqrt(weights) / np.sqrt(weights).sum()
+        shears = fit_shears(points, evened)
         flat = flatten(points, shears)
+        warps = fit_warps(flat, weights)
+        flat = warp(flat, warps)[0]
         whole = _ellipsoid(flat, weights)
         whitened = whole.inverse @ (flat - whole.mean).T
 
         dimension = points.shape[1]
-        per_component = 20 + 1.25 * dimension * (dimension + 3)
-        count = int(np.clip(1 / (weights @ weights) / per_component, 1, MAX_COMPONENTS))
+        per_component = 20 + (0.75 + dimension / 10) * dimension * (dimension + 3)
+        count = int(np.clip(1 / (evened @ evened) / per_component, 1, MAX_COMPONENTS))
         freedom = max(5.0, dimension)
         shares, *fitted = _maximise(
             whitened, weights, _seed_clusters(whitened, weights, count, rng), freedom, iterations
@@ -71,13 +78,23 @@ class Mixture:
         # A small mode gets more than its share, so that its weight is measured well.
         shares = shares**0.8 / (shares**0.8).sum() * (1 - broad_share)
         components = [
-            (share, freedom, Anchor(whole.mean + whole.factor @ mean, whole.factor @ factor, inverse @ whole.inverse))
+            (
+                share,
+                freedom,
+                Anchor(
+                    whole.mean + whole.factor @ mean, whole.factor @ factor, inverse @ whole.inverse
+                ),
+            )
             for share, mean, factor, inverse in zip(shares, *fitted, strict=True)
         ]
-        components.append((broad_share * (0.7 if shears else 1), BROAD_FREEDOM, whole))
+        # Where the particles thin out, a shear's polynomial strays from the sheet.
+        stretch = np.full(dimension, 1.25 if shears else 1.0)
+        stretch[[shear.column for shear in shears]] = 3.0
+        broad = Anchor(whole.mean, stretch[:, None] * whole.factor, whole.inverse / stretch)
+        components.append((broad_share * (0.9 if shears or warps else 1), BROAD_FREEDOM, broad))
         n_flat = len(components)
-        if shears:
-            components.append((broad_share * 0.3, BROAD_FREEDOM, _ellipsoid(points, weights)))
+        if shears or warps:
+            components.append((broad_share * 0.1, BROAD_FREEDOM, _ellipsoid(points, weights)))
         # The best optimum comes first and gets the most.
         ranks = 1 / np.arange(1, len(anchors) + 1)
         components += [
@@ -92,12 +109,32 @@ class Mixture:
             np.array([shape.inverse for shape in shapes]),
             np.array(freedoms),
             shears,
+            warps,
             n_flat,
         )
 
+    def with_halos(self, share: float, width: float) -> Self:
+        """The mixture with a wider copy of each fitted component, to cover what the fit missed."""
+        fitted = np.arange(self.n_flat - 1)
+        rows = np.concatenate([fitted, np.arange(len(self.weights))])
+        weights, widths = self.weights[rows], np.ones(len(rows))
+        weights[: len(fitted)] *= share
+        weights[len(fitted) : 2 * len(fitted)] *= 1 - share
+        widths[: len(fitted)] = width
+        return type(self)(
+            weights,
+            self.means[rows],
+            self.factors[rows] * widths[:, None, None],
+            self.inverses[rows] / widths[:, None, None],
+            self.freedom[rows],
+            self.shears,
+            self.warps,
+            self.n_flat + len(fitted),
+        )
+
     def log_density(self, points: Array) -> Array:
-        flat = flatten(points, self.shears)
-        return log_sum(self._log_components(self._distances(points, flat)))
+        flat, log_jacobian = warp(flatten(points, self.shears), self.warps)
+        return log_sum(self._log_components(self._distances(points, flat), log_jacobian))
 
     def draw(self, n: int, rng: np.random.Generator) -> Array:
         chosen = rng.choice(len(self.weights), n, p=self.weights)
@@ -110,9 +147,9 @@ class Mixture:
         This is the preconditioned Crank-Nicolson step for a t law: `steps` near 0 stay close, and
         1 forgets the direction.
         """
-        flat = flatten(points, self.shears)
+        flat, log_jacobian = warp(flatten(points, self.shears), self.warps)
         distances = self._distances(points, flat)
-        log_components = self._log_components(distances)
+        log_components = self._log_components(distances, log_jacobian)
         edges = np.exp(log_components - log_components.max(axis=0)).cumsum(axis=0)
         chosen = (edges < rng.random(len(points)) * edges[-1]).sum(axis=0)
         freedom, distance = self.freedom[chosen], distances[chosen, np.arange(len(points))]
@@ -123,7 +160,8 @@ class Mixture:
 
     def _placed(self, chosen: Array, offsets: Array) -> Array:
         points = self.means[chosen] + offsets
-        return np.where(chosen[:, None] < self.n_flat, unflatten(points, self.shears), points)
+        restored = unflatten(unwarp(points, self.warps), self.shears)
+        return np.where(chosen[:, None] < self.n_flat, restored, points)
 
     def _noise(self, chosen: Array, scale: Array, rng: np.random.Generator) -> Array:
         noise = rng.standard_normal((len(chosen), self.means.shape[1])) * scale[:, None]
@@ -143,11 +181,13 @@ class Mixture:
                 distances[group, block] = _squared_lengths(self.inverses[group] @ centred)
         return distances
 
-    def _log_components(self, distances: Array) -> Array:
+    def _log_components(self, distances: Array, log_jacobian: Array) -> Array:
         dimension = self.means.shape[1]
         peaks = np.array([lgamma((v + dimension) / 2) - lgamma(v / 2) for v in self.freedom])
         peaks += np.log(self.weights) - dimension / 2 * np.log(np.pi * self.freedom)
-        return _log_kernels(peaks, self.inverses, self.freedom[:, None], distances)
+        logs = _log_kernels(peaks, self.inverses, self.freedom[:, None], distances)
+        logs[: self.n_flat] += log_jacobian
+        return logs
 
 
 def _log_kernels(
@@ -178,9 +218,12 @@ def _thinned(
     points, weights = points[first], np.bincount(place, weights) / weights.sum()
     if len(points) <= max_points:
         return points, weights
+    # Light points are kept more often than their weight, since they mark the outskirts.
+    odds = np.sqrt(weights) / np.sqrt(weights).sum()
     with np.errstate(divide="ignore"):
-        chosen, counts = np.unique(resample(np.log(weights), max_points, rng), return_counts=True)
-    return points[chosen], counts / max_points
+        chosen, counts = np.unique(resample(np.log(odds), max_points, rng), return_counts=True)
+    weights = counts * odds[chosen]
+    return points[chosen], weights / weights.sum()
 
 
 def _ellipsoid(points: Array, weights: Array) -> Anchor:
@@ -188,8 +231,17 @@ def _ellipsoid(points: Array, weights: Array) -> Anchor:
     mean = weights @ points
     scale = np.maximum(np.sqrt(weights @ (points - mean) ** 2), 1e-15 * np.abs(mean) + 1e-150)
     scaled = (points - mean) / scale
-    ridge = 1e-13 if 1 / (weights @ weights) > len(mean) + 1 else 0.1
-    factor = np.linalg.cholesky((scaled.T * weights) @ scaled + ridge * np.eye(len(mean)))
+    size = 1 / (weights @ weights)
+    correlation = (scaled.T * weights) @ scaled
+    if len(mean) >= _MANY_DIMENSIONS:
+        # Eigenvalues inside the Marchenko-Pastur band differ by noise alone. Particles are not
+        # independent, so the band is that of a third as many.
+        values, vectors = np.linalg.eigh(correlation)
+        noise = np.abs(np.sqrt(np.abs(values)) - 1) < min(np.sqrt(3 * len(mean) / size), 0.6)
+        if noise.mean() > 0.7:
+            correlation = vectors * np.where(noise, values[noise].mean(), values) @ vectors.T
+    ridge = 1e-13 if size > len(mean) + 1 else 0.1
+    factor = np.linalg.cholesky(correlation + ridge * np.eye(len(mean)))
     return Anchor(mean, *triangular_factor(scale[:, None] * factor))
 
 
@@ -209,6 +261,8 @@ def _maximise(
     whitened: Array, weights: Array, memberships: Array, freedom: float, iterations: int
 ) -> tuple[Array, Array, Array, Array]:
     dimension = len(whitened)
+    if len(memberships) == 1 and dimension >= _MANY_DIMENSIONS:
+        return np.ones(1), np.zeros((1, dimension)), *np.eye(dimension)[None, None].repeat(2, 0)
     pull = np.ones_like(memberships)
     for iteration in range(iterations if len(memberships) > 1 else 2):
         mass = memberships * weights

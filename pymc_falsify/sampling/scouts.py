@@ -89,7 +89,9 @@ class Scouts:
             precision = self.curvatures[scout] * len(columns) / (typical - self.costs[scout])
             values, vectors = np.linalg.eigh(precision)
             root = np.diag(points.std(axis=0) + 1e-150)
-            root[np.ix_(columns, columns)] = self.spread[:, None] * vectors / np.sqrt(np.abs(values) + 1)
+            root[np.ix_(columns, columns)] = (
+                self.spread[:, None] * vectors / np.sqrt(np.abs(values) + 1)
+            )
             anchors.append(Anchor(mean, *triangular_factor(root)))
         return anchors
 
@@ -102,7 +104,9 @@ class Scouts:
         step = np.where(here + _DIFFERENCE * self.spread < self.upper, _DIFFERENCE, -_DIFFERENCE)
         probes = np.repeat(self.points[scouts, None], size + 1, axis=1)
         probes[:, 1 + np.arange(size), columns] += step * self.spread
-        misfits = lab.misfits(probes.reshape(-1, probes.shape[2])).reshape(len(scouts), size + 1, -1)
+        misfits = lab.misfits(probes.reshape(-1, probes.shape[2])).reshape(
+            len(scouts), size + 1, -1
+        )
         with np.errstate(all="ignore"):
             slopes = (misfits[:, 1:] - misfits[:, :1]) / step[..., None]
             curvature = slopes @ slopes.transpose(0, 2, 1)
@@ -131,7 +135,9 @@ class Scouts:
         better = costs[best] < cost
         self.points[scouts[better]] = trials[best][better]
         self.costs[scouts[better]] = costs[best][better]
-        self.damping[scouts] = np.clip(np.where(better, damping[best], 30 * damping[:, -1]), 1e-12, 1e6)
+        self.damping[scouts] = np.clip(
+            np.where(better, damping[best], 30 * damping[:, -1]), 1e-12, 1e6
+        )
         self.setbacks[scouts] = np.where(costs[best] < 0.99 * cost, 0, self.setbacks[scouts] + 1)
 
 

@@ -41,13 +41,16 @@ class Shear:
     def fit(cls, points: Array, weights: Array, columns: Array) -> Self | None:
         """The shear among `columns` that thins the points most, if any is worth having."""
         room = min(1 / (weights @ weights) / _POINTS_PER_TERM, _MAX_TERMS)
-        degree = next((k for k in (3, 2) if comb(len(columns) - 1 + k, k) <= room), 0)
+        degree = next((k for k in (4, 3, 2) if comb(len(columns) - 1 + k, k) <= room), 0)
         centre = weights @ points[:, columns]
         scale = np.sqrt(weights @ (points[:, columns] - centre) ** 2)
         if len(columns) < 2 or not degree or not scale.all():
             return None
         standard = (points[:, columns] - centre) / scale
-        terms, powers = _monomials(np.clip(standard, -10, 10), degree), _powers(len(columns), degree)
+        terms, powers = (
+            _monomials(np.clip(standard, -10, 10), degree),
+            _powers(len(columns), degree),
+        )
         gram = (terms * weights) @ terms.T + 1e-11 * np.eye(len(terms))
         is_linear = (powers > 0).sum(axis=1) <= 1
 
@@ -70,7 +73,14 @@ class Shear:
         if widths[0] - widths[1] < _LEAST_GAIN:
             return None
         rest = np.arange(len(columns)) != best
-        return cls(int(columns[best]), columns[rest], centre[rest], scale[rest], degree, coefficients * scale[best])
+        return cls(
+            int(columns[best]),
+            columns[rest],
+            centre[rest],
+            scale[rest],
+            degree,
+            coefficients * scale[best],
+        )
 
 
 def fit_shears(points: Array, weights: Array) -> list[Shear]:
