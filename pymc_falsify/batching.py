@@ -21,6 +21,7 @@ from pytensor.graph.replace import graph_replace, vectorize_graph
 from pytensor.graph.rewriting.basic import MergeOptimizer, dfs_rewriter, node_rewriter
 from pytensor.graph.rewriting.utils import rewrite_graph
 from pytensor.graph.traversal import graph_inputs
+from pytensor.tensor.basic import ScalarFromTensor
 from pytensor.tensor.blockwise import Blockwise
 from pytensor.tensor.elemwise import Elemwise
 from pytensor.tensor.random.op import RandomVariable
@@ -37,13 +38,17 @@ MIN_SIMULATED_ROWS = 32
 #: The most, so that one population still spreads over the cores.
 MAX_SIMULATED_ROWS = 256
 
+# Until one large array has been freed, glibc returns each block's temporaries to the system, and
+# faulting them in again doubles the cost of a cheap graph.
+np.empty(24 * 2**20, dtype=np.uint8)
+
 type Step = Callable[..., Sequence[Any]]
 
 # PyTensor evaluates these one element at a time in Python.
 _NUMPY_EQUIVALENTS: dict[type, Callable[..., Any]] = {
     ps.Clip: np.clip,
     ps.Identity: lambda x: x,
-    ps.Second: lambda like, x: np.broadcast_arrays(like, x)[1],
+    ps.Second: lambda like, x: np.broadcast_to(x, np.broadcast_shapes(like.shape, x.shape)),
     ps.Softplus: lambda x: np.logaddexp(0, x),
     ps.Log1mexp: lambda x: np.where(x < -np.log(2), np.log1p(-np.exp(x)), np.log(-np.expm1(x))),
     ps.Add: lambda *terms: reduce(np.add, terms),
@@ -176,23 +181,36 @@ def _vectorized(
     dfs_rewriter(local_check_parameter_to_ninf_switch).rewrite(graph)
     if any(_may_lose_precision(node) for node in graph.apply_nodes):
         rewrite_graph(graph, include=("canonicalize", "stabilize"))
-    _draw_per_model(graph)
-    batch = {
-        variable: pt.tensor(dtype=variable.dtype, shape=(None, *variable.type.shape))
-        for variable in graph.inputs[: len(inputs)]
-    }
-    graph = _function_graph(
-        [*batch.values(), *graph.inputs[len(inputs) : len(inputs) + len(shared)]],
-        vectorize_graph(graph.outputs, batch),
-    )
+    try:
+        graph = _with_batch_axis(graph, len(inputs), len(shared))
+    except ValueError:
+        # A shape taken from a batched value cannot size anything. Most reduce to constants.
+        rewrite_graph(graph, include=("ShapeOpt", "canonicalize"))
+        graph = _with_batch_axis(graph, len(inputs), len(shared))
     if any(isinstance(node.op, Blockwise) for node in graph.apply_nodes):
-        # Turns loops over the batch into single calls where PyTensor knows how.
+        # Turns loops over the batch into single calls where PyTensor knows how. The
+        # excluded rewrites look for a C BLAS, and warn if there is none.
         rewrite_graph(
-            graph, include=("ShapeOpt", "canonicalize", "specialize"), exclude=("BlasOpt",)
+            graph, include=("ShapeOpt", "canonicalize", "specialize"), exclude=("BlasOpt", "cxx_only")
         )
     dfs_rewriter(_unwrap, ignore_newtrees=False).rewrite(graph)
     MergeOptimizer().rewrite(graph)
     return graph
+
+
+def _with_batch_axis(graph: FunctionGraph, n_batched: int, n_shared: int) -> FunctionGraph:
+    graph = graph.clone()
+    _draw_per_model(graph)
+    for node in graph.toposort():
+        # PyTensor vectorises this Op wrongly when its input is one of several outputs.
+        if isinstance(node.op, ScalarFromTensor) and node.inputs[0].owner:
+            graph.change_node_input(node, 0, node.inputs[0].copy())
+    batch = {
+        variable: pt.tensor(dtype=variable.dtype, shape=(None, *variable.type.shape))
+        for variable in graph.inputs[:n_batched]
+    }
+    shared = graph.inputs[n_batched : n_batched + n_shared]
+    return _function_graph([*batch.values(), *shared], vectorize_graph(graph.outputs, batch))
 
 
 def _draw_per_model(graph: FunctionGraph) -> None:

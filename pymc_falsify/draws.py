@@ -12,7 +12,7 @@ from pymc.logprob.basic import conditional_logp
 from pymc.logprob.utils import replace_rvs_by_values
 from pytensor.graph.basic import Variable, clone_get_equiv
 from pytensor.graph.replace import graph_replace
-from pytensor.graph.traversal import ancestors, applys_between
+from pytensor.graph.traversal import ancestors, applys_between, graph_inputs
 from pytensor.tensor.variable import TensorVariable
 
 from pymc_falsify.batching import BatchFunction
@@ -40,7 +40,7 @@ def evaluate_draws(
     inputs = {variable: variable.type(variable.name) for variable in variables}
     data = {rv: rv.type.filter_variable(model.rvs_to_values[rv]) for rv in observed}  # type: ignore[union-attr]
     replaced = graph_replace(list(expressions), inputs | data, strict=False)
-    copies = clone_get_equiv([], replaced, copy_inputs=False, copy_orphans=False)
+    copies = clone_get_equiv(list(graph_inputs(replaced)), replaced, copy_inputs=False, copy_orphans=False)
     outputs = [copies[expression] for expression in replaced]
     forward = []
     for node in list(applys_between([], outputs)):

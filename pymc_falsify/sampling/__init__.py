@@ -4,5 +4,6 @@ from pymc_falsify.sampling.kernel import SMC
 from pymc_falsify.sampling.api import sample, sample_classes
 from pymc_falsify.sampling.rejection import sample_rejection
 from pymc_falsify.sampling.simulators import batched
+from pymc_falsify.sampling.table import falsify
 
-__all__ = ["SMC", "batched", "sample", "sample_classes", "sample_rejection"]
+__all__ = ["SMC", "batched", "falsify", "sample", "sample_classes", "sample_rejection"]

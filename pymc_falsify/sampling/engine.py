@@ -161,6 +161,8 @@ class Engine:
         assert state.search.population is not None
         state.shortfalls.append(float(self.target.shortfall(state.search.population).min()))
         *earlier, latest = state.shortfalls
+        if self.target.is_stochastic:
+            self._require_more_than_bad_luck(latest)
         needed = 2 if state.search.scouts else 3
         agreed = bool(earlier) and abs(latest - min(earlier)) <= 0.05 * latest
         if not (agreed and len(state.shortfalls) >= needed) and not (
@@ -171,6 +173,18 @@ class Engine:
         self.lab.refuse_unsolved(state.tally.n_unfinished, among=0)
         state.falsified = True
         self._start_path()
+
+    def _require_more_than_bad_luck(self, shortfall: float) -> None:
+        """A noisy simulator stalls a search too, when only its luckiest runs would survive."""
+        assert self.state.closest is not None
+        best = self.state.closest[np.zeros(100, dtype=int)]
+        again = self.target.shortfall(self.lab.run(best.points, best.log_prior))
+        if not shortfall > 3 * np.std(again[np.isfinite(again)]):
+            raise Unfinished(
+                "The simulator's own noise almost never passes the falsifier, so survivors may "
+                "exist but are too rare to find. Leave measurement noise out of the simulator and "
+                "state it in the falsifier's errors, or compare summary statistics (sum_stat)."
+            )
 
     def _give_up_barren(self) -> None:
         tally = self.state.tally

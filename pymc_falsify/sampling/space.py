@@ -16,6 +16,7 @@ from pymc.distributions.transforms import Ordered
 from pymc.logprob.basic import transformed_conditional_logp
 from pymc.logprob.transforms import CircularTransform, IntervalTransform
 from pymc.logprob.utils import replace_rvs_by_values
+from pymc.pytensorf import reseed_rngs
 from pytensor.graph.op import HasInnerGraph
 from pytensor.graph.traversal import applys_between, graph_inputs
 from pytensor.tensor.random.type import RandomGeneratorType
@@ -141,20 +142,21 @@ class _Drawer:
     """Forward draws of random expressions, whatever their `initval`s."""
 
     def __init__(self, expressions: list[TensorVariable]) -> None:
-        self._expressions = expressions
         self._rngs = [
             variable
             for variable in graph_inputs(expressions)
             if isinstance(variable.type, RandomGeneratorType)
         ]
-        self._batched = None
-        if not _has_loop(expressions):
+        self._batched = self._looped = None
+        if _has_loop(expressions):
+            self._looped = pm.compile([], expressions)
+        else:
             self._batched = BatchFunction([pt.dscalar()], expressions, shared=self._rngs)
 
     def __call__(self, n: int, rng: np.random.Generator) -> list[Array]:
-        if self._batched is None:
-            draws = pm.draw(self._expressions, draws=max(n, 2), random_seed=rng.integers(2**30))
-            return [values[:n] for values in draws]
+        if self._looped is not None:
+            reseed_rngs(self._rngs, rng.integers(2**63))
+            return [np.array(v) for v in zip(*(self._looped() for _ in range(n)), strict=True)]
         try:
             return self._draw_batch(n, rng)
         except ValueError:

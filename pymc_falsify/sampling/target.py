@@ -13,7 +13,7 @@ from pytensor.graph.fg import FunctionGraph
 from pytensor.graph.rewriting.basic import MergeOptimizer
 from pytensor.graph.traversal import applys_between, graph_inputs
 from pytensor.raise_op import CheckAndRaise
-from pytensor.tensor.basic import Join, MakeVector
+from pytensor.tensor.basic import MakeVector
 from pytensor.tensor.elemwise import DimShuffle
 from pytensor.tensor.math import Sum
 from pytensor.tensor.random.type import random_generator_type
@@ -246,11 +246,11 @@ def _summands(logp: TensorVariable) -> list[TensorVariable]:
         return [logp]
     if isinstance(node.op, Sum | DimShuffle | ViewOp | SpecifyShape | CheckAndRaise):
         return _summands(node.inputs[0])
-    adds = isinstance(getattr(node.op, "scalar_op", None), ps.Add) and all(
-        piece.type.broadcastable == logp.type.broadcastable for piece in node.inputs
-    )
-    if adds or isinstance(node.op, MakeVector | Join):
-        pieces = [v for v in node.inputs if v.dtype.startswith("float")]
+    scalar_op, pieces = getattr(node.op, "scalar_op", None), list(node.inputs)
+    if isinstance(scalar_op, ps.Sub):
+        pieces[1] = -pieces[1]
+    repeats = any(piece.type.broadcastable != logp.type.broadcastable for piece in pieces)
+    if isinstance(node.op, MakeVector) or (isinstance(scalar_op, ps.Add | ps.Sub) and not repeats):
         return [summand for piece in pieces for summand in _summands(piece)]
     return [logp]
 

@@ -1,0 +1,46 @@
+"""The reported standard errors are tested against evidences that are known exactly."""
+
+import numpy as np
+import pytest
+
+import pymc_falsify as pf
+from known_problems import INDEX_MEANS, INDEX_PRIOR, PROBLEMS, normal_mass, sidak
+
+COSTLY = [name for name in PROBLEMS if "50" in name or "tilted" in name]
+INDEX_MASS = INDEX_PRIOR * normal_mass(1 - INDEX_MEANS, 0.01 * sidak(1))
+MODE_WEIGHTS = {
+    "two modes": (lambda posterior: (posterior["x"] > 0).mean(), 0.9),
+    "discrete index": (lambda posterior: (posterior["k"] == 2).mean(), INDEX_MASS[2] / INDEX_MASS.sum()),
+}
+
+
+def errors_in_standard_errors(name, seeds):
+    """`NotConverged` is not caught, so it fails the test rather than counting as one miss."""
+    model, truth = PROBLEMS[name]()
+    scores = []
+    for seed in seeds:
+        idata = pf.sample(model=model, random_seed=seed, progressbar=False)
+        found = pf.evidence(idata)
+        assert found.se <= (0.3 if "50" in name else 0.1), name
+        if name in MODE_WEIGHTS:
+            weight, expected = MODE_WEIGHTS[name]
+            assert abs(weight(idata.posterior) - expected) <= 0.05
+        scores.append((found.log_evidence - truth) / found.se)
+    return np.abs(scores)
+
+
+@pytest.mark.parametrize("name", [name for name in PROBLEMS if name not in COSTLY])
+def test_evidence_is_within_five_standard_errors(name):
+    assert errors_in_standard_errors(name, range(2)).max() <= 5
+
+
+@pytest.mark.slow
+def test_error_bars_cover_the_truth_as_often_as_they_claim():
+    scores = {name: errors_in_standard_errors(name, range(40)) for name in PROBLEMS}
+    for name, own in scores.items():
+        print(f"{name:30} within 2 se: {(own <= 2).mean():.0%}, worst: {own.max():.1f} se")
+    pooled = np.concatenate(list(scores.values()))
+    print(f"all {len(pooled)} runs: {(pooled <= 2).mean():.1%}")
+    assert 0.88 <= (pooled <= 2).mean() <= 0.99
+    assert min((own <= 2).mean() for own in scores.values()) >= 0.75
+    assert pooled.max() <= 5

@@ -1,0 +1,45 @@
+import numpy as np
+import pymc as pm
+import pytest
+
+import pymc_falsify as pf
+from known_problems import discrete_index, simplex_and_hierarchy, two_modes
+from oscillators import CUBIC_QUINTIC, cubic_quintic
+from small_models import assert_evidence, polynomial, run
+
+
+def smc(model, **options):
+    options = {"chains": 2, "cores": 1, "random_seed": 0, "progressbar": False, **options}
+    return pm.sample_smc(1000, pf.SMC, model=model, **options)
+
+
+@pytest.mark.parametrize(("problem", "chains"), [(simplex_and_hierarchy, 2), (discrete_index, 1)])
+def test_the_kernel_gives_the_same_answer_as_sample(problem, chains):
+    model, truth = problem()
+    idata = smc(model, chains=chains)
+    assert_evidence(idata, truth)
+    assert pf.compare_posteriors({"smc": idata}, run(model))["shift"].abs().max() < 0.2
+
+
+def test_every_chain_holds_both_modes_in_proportion():
+    share = (smc(two_modes()[0]).posterior["x"] > 0).mean("draw")
+    np.testing.assert_allclose(share, 0.9, atol=0.05)
+
+
+def test_a_falsified_class_raises_itself_even_with_worker_processes():
+    with pytest.raises(pf.ModelFalsified) as caught:
+        smc(polynomial(0), cores=2)
+    assert "closest" in caught.value.result.children
+
+
+@pytest.mark.parametrize("method", ["fork", pytest.param("spawn", marks=pytest.mark.slow)])
+@pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
+def test_chains_run_in_worker_processes_after_threads_have_started(method):
+    idata = smc(cubic_quintic("Bayes"), cores=2, mp_ctx=method)
+    assert_evidence(idata, CUBIC_QUINTIC["results"]["Bayes"]["log_evidence"])
+    assert not np.isin(*idata.posterior["m"].values).any()
+
+
+def test_a_start_is_refused():
+    with pytest.raises(ValueError, match="starts from the prior"):
+        smc(polynomial(1), start={"coefficients": np.zeros((1000, 2))})
