@@ -116,6 +116,9 @@ class CombinedErrors(Errors):
         self._tables = Memo(4)
         self.shape()
         self.labels = max((source.law.labels for source in sources), key=len)
+        self.partly_labelled = any(
+            not source.law.labels and set(source.law.shape()) - {1} for source in sources
+        )
         if any(is_reordering(source.law.labels, self.labels) for source in sources):
             raise ValueError("The sources of error list their sensors in different orders.")
         if not self._gaussian:

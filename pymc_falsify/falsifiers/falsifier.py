@@ -190,6 +190,9 @@ class Falsifier(Scorer):
         )
         mantissa, exponent = np.frexp(ends)
         rounded = np.ldexp(np.round(mantissa * 2**20), exponent - 20) + 0.0
+        # In the order of the measured values, so that the sensors' order does not matter.
+        keys = [*rounded[:2, 0], observed[~np.isnan(observed)]]
+        rounded = rounded[..., np.lexsort(keys)]
         lower, upper = rounded[0, 0].min(), rounded[1, 0].max()
         return f"95% within [{lower:.4g}, {upper:.4g}] (law {digest(rounded)[:8]})"
 
@@ -251,6 +254,21 @@ class Falsifier(Scorer):
             for end in function(table if per_model else measured[None], measured)
         )
         return lower, upper
+
+    def misses(self, prediction: Any, observed: Any) -> tuple[Array, Array]:
+        """Whether each residual is below its `bounds`, and whether it is above them."""
+        table, measured, models = self.tabled(prediction, observed)
+
+        def beyond(residuals: Residuals) -> list[Graph]:
+            errors, (lower, upper) = residuals.errors, self.limits(residuals)
+            # A relative error has no bounds at an infinite prediction.
+            return [
+                (errors < lower) | pt.eq(errors, -np.inf),
+                (errors > upper) | pt.eq(errors, np.inf),
+            ]
+
+        low, high = self._function("misses", beyond, measured)(table, measured)
+        return low.reshape(models + measured.shape), high.reshape(models + measured.shape)
 
     def widening(self, prediction: Any, observed: Any) -> Array:
         """For each model, the factor on the errors' width at which it would just survive.

@@ -28,6 +28,8 @@ class Errors(ABC):
     inputs: tuple[Graph, ...] = ()
     #: The sensors' names, if the parameters came with any.
     labels: tuple[Any, ...] = ()
+    #: Whether some parameters vary between sensors and came without names.
+    partly_labelled = False
     #: Whether a draw needs the measurements.
     needs_observed = False
     #: The smallest two-sided tail probability that is resolved.
@@ -46,6 +48,23 @@ class Errors(ABC):
     @abstractmethod
     def shape(self) -> tuple[int | None, ...]:
         """The shape of the parameters, which must broadcast to that of the measurements."""
+
+    def sensor_order(self, names: list[str]) -> list[str]:
+        """These sensors' names, in the order in which the errors apply to them."""
+        own = [str(label) for label in self.labels]
+        if len(own) < 2 or own == names:
+            return names
+        if sorted(own) != sorted(names):
+            raise ValueError(
+                f"The errors name other sensors than the table: {sorted({*own} ^ {*names})[:10]} "
+                "are on one side only, or a name repeats. Give errors for exactly its sensors."
+            )
+        if self.partly_labelled:
+            raise ValueError(
+                "Some sources of error name their sensors in another order than the table, and "
+                "others name none. Reorder the named ones, as in errors[observed.index]."
+            )
+        return own
 
     def check(self) -> None:  # noqa: B027
         """Raise if the present values of the parameters are not valid."""

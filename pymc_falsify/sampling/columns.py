@@ -68,7 +68,7 @@ def as_table(values: Any, what: str) -> pd.DataFrame:
     """A frame of real numbers, with NaN for empty cells, that shares the memory of `values`."""
     if isinstance(values, xr.Dataset):
         values = {name: array.to_pandas() for name, array in values.items()}
-    elif (isinstance(values, xr.DataArray) and values.ndim in (1, 2)) or (hasattr(values, "to_pandas") and hasattr(values, "columns")):
+    elif hasattr(values, "to_pandas") and len(values.shape) in (1, 2):  # xarray, Polars, Arrow
         values = values.to_pandas()
     elif isinstance(values, np.ma.MaskedArray):
         values = values.astype(float).filled(np.nan)

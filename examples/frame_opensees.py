@@ -1,0 +1,69 @@
+"""Identify a steel frame from its natural frequencies, with OpenSeesPy on a local Dask cluster.
+
+python examples/frame_opensees.py
+
+The unknowns are how much bending stiffness the ground-floor columns and the beams have left. Stop
+the script at any time: run again in the same folder, it resumes from frame.npz. On a computing
+cluster, replace `LocalCluster` with one from dask-jobqueue.
+"""
+
+import numpy as np
+import pymc as pm
+from dask.distributed import Client, LocalCluster
+
+import pymc_falsify as pf
+
+STOREYS, HEIGHT, BAY, FLOOR_MASS = 3, 3.5, 6.0, 30e3  # m, m, kg
+MODULUS, AREA, COLUMN_INERTIA, BEAM_INERTIA = 200e9, 0.015, 2.5e-4, 3.4e-4  # Pa, m², m⁴, m⁴
+TRUTH = {"columns": 0.7, "beams": 0.85}
+
+
+def frequencies(columns, beams):
+    """The frame's three sway frequencies, in Hz."""
+    import openseespy.opensees as ops
+
+    ops.wipe()
+    ops.model("basic", "-ndm", 2, "-ndf", 3)
+    ops.geomTransf("Linear", 1)
+
+    def member(tag, start, end, inertia):
+        ops.element("elasticBeamColumn", tag, start, end, AREA, MODULUS, inertia, 1)
+
+    for floor in range(STOREYS + 1):
+        left, right = 10 * floor + 1, 10 * floor + 2
+        for node, x in ((left, 0.0), (right, BAY)):
+            ops.node(node, x, floor * HEIGHT)
+            if floor == 0:
+                ops.fix(node, 1, 1, 1)
+            else:
+                ops.mass(node, FLOOR_MASS / 2, FLOOR_MASS / 2, 0.0)
+                member(node, node - 10, node, COLUMN_INERTIA * (columns if floor == 1 else 1))
+        if floor:
+            member(10 * floor, left, right, BEAM_INERTIA * beams)
+    return np.sqrt(ops.eigen(STOREYS)) / (2 * np.pi)
+
+
+if __name__ == "__main__":
+    # OpenSees holds one model per process, so each worker gets one thread.
+    cluster = LocalCluster(
+        n_workers=2, threads_per_worker=1, host="127.0.0.1", dashboard_address=None
+    )
+    with cluster, Client(cluster) as client:
+        frame = pf.External(frequencies, shape=STOREYS, executor=client)
+        noise = np.random.default_rng(1).normal(0, 0.005, STOREYS)
+        measured = frame.simulate(**TRUTH) * (1 + noise)
+        errors = pf.combine_errors(
+            measurement=pf.of_measured(0.005),
+            model=pf.of_predicted(pm.Uniform.dist(-0.01, 0.01)),
+        )
+        with pm.Model(coords={"mode": ["first", "second", "third"]}):
+            predicted = frame(**{name: pm.Uniform(name, 0.3, 1.2) for name in TRUTH})
+            falsifier = pf.ErrorSidak(errors, phi=0.95)
+            pf.Unfalsified("frequency", predicted, falsifier, observed=measured, dims="mode")
+            idata = pf.sample(100, particles=200, checkpoint="frame.npz", random_seed=1)
+            pf.plot_residuals(idata).savefig("frame_opensees.png")  # from the stored runs
+
+    print(f"Survivors, from {pf.evidence(idata).n_simulations:,} runs:")
+    for name, truth in TRUTH.items():
+        draws = idata.posterior[name].values
+        print(f"  {name}: {draws.min():.2f} to {draws.max():.2f} (truth {truth})")
