@@ -2,7 +2,7 @@
 
 python benchmarks/gradient.py
 
-JAX steps RK4 at the input's rate, which near the mode is as accurate as our defaults. Every NUTS
+JAX gets the fewest RK4 steps that come within 1.25 times our error at the mode. Every NUTS
 runs one chain from the true parameters, with 1,000 tuning steps, 1,000 draws and a diagonal mass
 matrix. The times include tuning and leave out compiling.
 """
@@ -25,7 +25,7 @@ from solver_peers import CASES, jax_rk4
 from pymc_falsify import models
 
 SETUP = json.loads((REFERENCE / "cubic_quintic.json").read_text())
-MEASURED = np.loadtxt(REFERENCE / "cubic_quintic_data.csv", delimiter=",", skiprows=1)[:, 1]
+_, MEASURED, EXACT = np.loadtxt(REFERENCE / "cubic_quintic_data.csv", delimiter=",", skiprows=1).T
 TRUE, BOUNDS = SETUP["true"], SETUP["uniform_priors"]
 LOW, HIGH = np.transpose(list(BOUNDS.values()))
 START = np.log((list(TRUE.values()) - LOW) / (HIGH - list(TRUE.values())))
@@ -41,7 +41,9 @@ def pymc_model():
 
 
 def jax_log_density():
-    solve = jax_rk4(CASES["cubic-quintic"], substeps=1)
+    ours = np.abs(models.oscillator().ode.simulate(TIMES, FORCE, **TRUE) - EXACT).max()
+    solvers = (jax_rk4(CASES["cubic-quintic"], substeps) for substeps in range(1, 20))
+    solve = next(each for each in solvers if np.abs(each(TRUE) - EXACT).max() <= 1.25 * ours)
 
     def log_density(z):
         x = solve(dict(zip(BOUNDS, LOW + (HIGH - LOW) * jax.nn.sigmoid(z), strict=True)))

@@ -3,7 +3,9 @@
 python benchmarks/solver_peers.py [problem ...]
 
 We run on one core, and the peers on as many as they like. JAX gets the fewest RK4 steps, and
-diffrax the loosest tolerance, that come within 1.25 times our error.
+diffrax the loosest tolerance, that come within 1.25 times our error. Draws so chaotic that two
+very tight solves disagree have no error to measure: they are timed, but not scored. diffrax is slow
+enough to be given only the first 100 draws.
 """
 
 import sys
@@ -56,7 +58,7 @@ class Case:
         return jnp.polyval(pieces[index].T, t - index * dt)
 
 
-def uniform(n, **bounds):
+def uniform(n, /, **bounds):
     def draw(seed):
         rng = np.random.default_rng(seed)
         return {name: rng.uniform(*ends, n) for name, ends in bounds.items()}
@@ -120,7 +122,7 @@ CASES = {
     "silverbox": Case(
         silverbox,
         2,
-        uniform(400, w=(250, 750), zeta=(0.01, 0.1), g=(0.5, 2), a3=(0, 10)),
+        uniform(400, w=(200, 800), zeta=(0.01, 0.2), g=(0.5, 2), a3=(0, 10)),
         multisine(),
         2**14 / 1e7,
         1,
@@ -185,12 +187,19 @@ def diffrax_tsit5(case, scale):
 
 def error(values, exact):
     errors = np.abs(np.asarray(values) - exact).max(-1) / np.sqrt(np.mean(exact**2, -1))
-    return np.percentile(np.nan_to_num(errors, nan=1e9, posinf=1e9), 99.5)
+    return np.percentile(np.nan_to_num(errors, nan=1e9, posinf=1e9)[~np.isnan(exact[:, 0])], 99.5)
+
+
+def first_hundred(draws):
+    return {name: values[:100] for name, values in draws.items()}
 
 
 def compare(case):
     ode, draws = case.ode(), case.draw(0)
-    exact = case.ode(rtol=1e-9).simulate(case.times, case.signal, **draws)
+    exact, check = (
+        case.ode(rtol=r).simulate(case.times, case.signal, **draws) for r in (1e-9, 1e-8)
+    )
+    exact[np.abs(exact - check).max(-1) > 1e-6 * exact.std(-1)] = np.nan
     ours = error(ode.simulate(case.times, case.signal, **draws), exact)
 
     substeps = 1
@@ -200,8 +209,8 @@ def compare(case):
             break
         # Fifth order is the most that can be hoped for, so this does not overshoot.
         substeps = max(substeps + 1, int(substeps * min(excess**0.2, 2)))
-    tsit5, rtol = diffrax_tsit5(case, np.median(exact.std(-1))), 1e-3
-    while (excess := error(tsit5(draws, rtol), exact) / (1.25 * ours)) > 1:
+    tsit5, rtol = diffrax_tsit5(case, np.nanmedian(exact.std(-1))), 1e-4
+    while (excess := error(tsit5(first_hundred(draws), rtol), exact[:100]) / (1.25 * ours)) > 1:
         rtol /= np.clip(excess, 3, 100)
 
     n, rows = len(exact), []
@@ -210,11 +219,12 @@ def compare(case):
             on_one_core(lambda d=draws: ode.simulate(case.times, case.signal, **d)),
             lambda d=draws: rk4(d).block_until_ready(),
         ]
-        slow = seconds(lambda d=draws: tsit5(d, rtol).block_until_ready(), repeats=1)
-        rows.append(n / np.concatenate([seconds(*runs, repeats=2), slow]))
+        slow = seconds(lambda d=draws: tsit5(first_hundred(d), rtol).block_until_ready(), repeats=1)
+        rows.append(np.concatenate([n / seconds(*runs, repeats=2), 100 / slow]))
     rates = np.transpose(rows)
     return {
         "99.5% error": [ours],
+        "share of draws not scored": [np.isnan(exact[:, 0]).mean()],
         "JAX substeps": [substeps],
         **dict(zip(("solves/s", "JAX solves/s", "diffrax solves/s"), rates.tolist(), strict=True)),
         "over the faster peer": list(rates[0] / rates[1:].max(0)),

@@ -4,6 +4,7 @@ import math
 
 from pymc_falsify.contracts import Status
 from pymc_falsify.ode.block import EPSILON, Block, get_all, set_all
+from pymc_falsify.ode.derivatives import tangents
 from pymc_falsify.ode.expression import Expr, apply, as_expr, equal, larger, select, smaller, total
 from pymc_falsify.ode.steppers import Step, Stepper, Vector
 
@@ -38,9 +39,9 @@ class OnGrid:
             set_all(self.drift, [drift + error for drift, error in drifts])
             self.steps.set(self.steps.get() + 1)
             with code.when((self.steps.get() >= self.WINDOW) | last):
-                self._judge(step, h)
+                self._judge(step, index * h, h)
 
-    def _judge(self, step: Step, h: Expr) -> None:
+    def _judge(self, step: Step, elapsed: Expr, h: Expr) -> None:
         block = self.block
         peaks = [larger(abs(y), p) for y, p in zip(step.state, get_all(self.peak), strict=True)]
         weights = [1 / (block.rtol * p + atol) for p, atol in zip(peaks, block.atol, strict=True)]
@@ -50,7 +51,14 @@ class OnGrid:
         # The estimate is the embedded method's error. The stepper's own is an order higher.
         moved, turned = _stiffness_probe(step, weights)
         radians_per_step = larger(h * (turned / (moved + 1e-300)) ** 0.5, 0.02)
-        spent = self.spent.get() + estimate * radians_per_step
+        # Damping forgets old errors. Half is credited, as a nonlinear system also amplifies.
+        # The cheapest steppers would spend more on finding it than it saves.
+        damping = as_expr(0)
+        if self.stepper.order > 4:
+            damping = _slowest_decay(block.rhs(elapsed, block.y), block.y)
+        spent = (
+            self.spent.get() / (1 + 0.5 * damping * self.WINDOW * h) + estimate * radians_per_step
+        )
         budget = 0.25 + 0.75 * (block.t - block.start) / block.span
         block.effort.set(select(block.running(), spent / budget, block.effort.get()))
         block.stop(~((spent <= budget) & (estimate <= 1)), Status.UNFINISHED)
@@ -187,6 +195,15 @@ def _stiffness_probe(step: Step, weights: Vector) -> tuple[Expr, Expr]:
     assert step.probe is not None
     moved, turned = step.probe
     return _norm_squared(moved, weights), _norm_squared(turned, weights)
+
+
+def _slowest_decay(slopes: Vector, y: Vector) -> Expr:
+    """The least damping among the Jacobian's modes. Only two states give it cheaply."""
+    if len(y) != 2:
+        return as_expr(0)
+    (a, c), (b, d) = (tangents(slopes, {state: 1}) for state in y)
+    spread = larger(((a - d) / 2) ** 2 + b * c, 0) ** 0.5
+    return larger(0, -(a + d) / 2 - spread)
 
 
 def _growth(excess: Expr, order: int) -> Expr:

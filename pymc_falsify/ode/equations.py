@@ -110,7 +110,7 @@ class ODE:
         signal = input or _NO_INPUT
         if is_symbolic(times) or is_symbolic(signal.values):
             samples = pt.as_tensor_variable(signal.values)
-            known_times, pieces = Prepare(*settings[:2].tolist(), *_layout(pieces))(
+            known_times, pieces = Prepare(float(settings[0]), float(settings[1]), *_layout(pieces))(
                 times.ravel() if is_symbolic(times) else known_times,
                 samples if samples.ndim == 2 else samples[:, None],
             )

@@ -149,7 +149,7 @@ def clip(x: Expr, low: Value, high: Value) -> Expr:
 
 
 def total(terms: Iterable[Value], start: Value = 0) -> Expr:
-    return sum(terms, as_expr(start))
+    return as_expr(sum(terms, as_expr(start)))
 
 
 def polynomial(coefficients: Sequence[Value], x: Expr) -> Expr:

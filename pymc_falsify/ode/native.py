@@ -38,7 +38,7 @@ class _Table:
     def __init__(self, solver: Solver) -> None:
         self.solver, self.name = solver, f"pymc_falsify_{_key(solver.problem)}"
         self._stubs = [Kernel(partial(self._compile, rung)) for rung in range(len(solver.ladder))]
-        self._entries = (Kernel * len(self._stubs))(*self._stubs)
+        self._entries: Any = (Kernel * len(self._stubs))(*self._stubs)
         llvm.add_symbol(self.name, ctypes.addressof(self._entries))
 
     def _compile(self, rung: int, *arguments: Any) -> float:

@@ -1,5 +1,6 @@
 """The solver as PyTensor Ops."""
 
+import math
 from functools import cached_property
 from importlib import import_module
 from typing import Any
@@ -37,7 +38,7 @@ class _NativeOp(Op):
     def __setstate__(self, state: dict[str, Any]) -> None:
         # A compiled function is unpickled without being rewritten again.
         import_module("pymc_falsify.ode.native")
-        vars(self).update(state)
+        self.__dict__.update(state)
 
 
 class Solve(_NativeOp, ForwardOp):
@@ -78,7 +79,7 @@ class Solve(_NativeOp, ForwardOp):
 
     def run(self, accuracy: Any, parameters: Array, times: Array, *shared: Array) -> list[Array]:
         shapes = self._shapes(parameters.shape, times.shape)
-        rows = parameters.reshape(int(np.prod(shapes[1])), self.problem.system.n_parameters)
+        rows = parameters.reshape(math.prod(shapes[1]), self.problem.system.n_parameters)
         results = self.solver.solve(float(accuracy), rows, times, *shared)
         return [flat.reshape(shape) for flat, shape in zip(results, shapes, strict=False)]
 

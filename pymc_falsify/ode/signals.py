@@ -134,15 +134,16 @@ def current_value(value: Any) -> Any:
 
 def as_floats(name: str, value: Any) -> Array:
     """A float64 copy, with NaN where `value` is masked."""
-    array = np.ma.asarray(value.data if isinstance(value, Constant) else value)
+    array = np.asarray(value.data if isinstance(value, Constant) else value)
     if array.dtype.kind in "mM":
         raise TypeError(f"{name} holds dates or durations. Convert them to numbers, say seconds.")
     if array.dtype.kind == "c":
         raise TypeError(f"{name} must be real, not complex.")
     try:
-        return np.array(array.astype(float).filled(np.nan), order="C")
+        floats = array.astype(float, order="C")
     except (TypeError, ValueError) as error:
         raise TypeError(f"{name} must be numbers: {error}.") from error
+    return np.where(value.mask, np.nan, floats) if np.ma.isMaskedArray(value) else floats
 
 
 def checked_samples(values: Any) -> Array:

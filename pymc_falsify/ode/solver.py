@@ -1,6 +1,7 @@
 """Solve a batch: each particle goes down a ladder of methods until one finishes it."""
 
 import ctypes
+import math
 import os
 import threading
 from collections.abc import Callable
@@ -30,9 +31,10 @@ class Rung(NamedTuple):
 # Cheapest first. The last must be adaptive, as only such a method blanks what it cannot finish.
 _STIFF = Rung(Method(Adaptive, RODAS4), 1e-2)
 SMOOTH = (
-    Rung(Method(OnGrid, TSITOURAS5), 0.3),
-    Rung(Method(OnGrid, TSITOURAS5), 0.2, substeps=2),
+    Rung(Method(OnGrid, TSITOURAS5), 0.2),
+    Rung(Method(OnGrid, TSITOURAS5), 0.15, substeps=2),
     Rung(Method(OnGrid, TSITOURAS5), 0.15, substeps=4),
+    Rung(Method(OnGrid, TSITOURAS5), 0.02, substeps=8),
     Rung(Method(Adaptive, TSITOURAS5), 1e-3),
     _STIFF,
 )
@@ -41,8 +43,8 @@ JUMPING = (Rung(Method(Adaptive, KUTTA4), 1e-2), _STIFF)
 KINKED = (*(Rung(Method(OnGrid, KUTTA4), 1, substeps) for substeps in (1, 2, 3)), *JUMPING)
 #: A grid with fewer points is seldom fine enough to step on, and not worth compiling for.
 FINE_GRID = 64
-#: Particles that a thread takes at once: enough to fill the lanes of the later methods too.
-CHUNK = 4096
+#: Particles times grid points in one call of a kernel, which Ctrl-C cannot interrupt.
+MAX_SHARE = 2**21
 
 Kernel = ctypes.CFUNCTYPE(
     ctypes.c_double, *[ctypes.c_void_p] * len(ARRAYS), *[ctypes.c_double] * len(NUMBERS)
@@ -89,39 +91,35 @@ class Solver:
             for each in (parameters, times, pieces, settings)
         )
         directions = parameters.shape[1] * self.problem.sensitivities
-        repeats = max(1, directions)
         status = np.empty(len(parameters), np.int8)
         values = np.empty(len(parameters) * len(times) * self.problem.system.n_outputs)
         derivatives = np.empty(directions * values.size)
         arrays = settings, parameters, times, pieces, values, derivatives, status
         shared = [each.ctypes.data for each in arrays]
-        first = 0 if max(len(times), len(pieces)) >= FINE_GRID else self.first_adaptive
+        points, repeats = max(len(times), len(pieces)), max(1, directions)
 
-        def run(start: int) -> None:
-            queue = np.arange(
-                start * repeats, min(start + chunk, len(status)) * repeats, dtype=float
-            )
-            effort = np.empty_like(queue)
-            addresses = (*shared, queue.ctypes.data, effort.ctypes.data)
-            left = len(queue)
-            for rung in range(first, len(self.ladder)):
+        def run(share: range) -> None:
+            queue = np.arange(share.start * repeats, share.stop * repeats, dtype=float)
+            effort, left = np.empty_like(queue), len(queue)
+            addresses = *shared, queue.ctypes.data, effort.ctypes.data
+            for rung in range(0 if points >= FINE_GRID else self.first_adaptive, len(self.ladder)):
                 numbers = accuracy, *self.ladder[rung][1:], len(times), left
-                left = int(self.kernel(rung)(*addresses, *numbers))
-                if not left:
+                if not (left := int(self.kernel(rung)(*addresses, *numbers))):
                     break
-                # A block takes as long as its hardest lane, so like goes with like.
-                queue[:left] = queue[effort[:left].argsort()]
+                # A block takes as long as its hardest lane, so like goes with like, and the block
+                # with spare lanes is the easiest.
+                queue[:left] = queue[np.argsort(-effort[:left])]
 
-        chunk = _chunk(status.size)
-        thread_map(run, range(0, status.size, chunk))
+        thread_map(run, _shares(len(parameters), points))
         return values, status, derivatives
 
 
-def _chunk(size: int) -> int:
-    """Equal shares in whole blocks, as many as a multiple of the threads."""
+def _shares(size: int, points: int) -> list[range]:
+    """Equal shares in whole blocks. Few and large ones fill the lanes of the later rungs best."""
     threads = available_cores()
-    shares = threads * max(1, -(-size // (threads * CHUNK)))
-    return 16 * max(1, -(-size // (16 * shares)))
+    count = threads * math.ceil(max(1, size * points / MAX_SHARE / threads))
+    length = 16 * math.ceil(max(1, size / count / 16))
+    return [range(size)[start : start + length] for start in range(0, size, length)]
 
 
 def _lanes(problem: Problem, method: Method) -> int:

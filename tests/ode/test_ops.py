@@ -171,7 +171,8 @@ def test_the_disk_cache_is_reused_repaired_and_optional(tmp_path, monkeypatch):
 def test_concurrent_processes_share_one_cache(tmp_path):
     script = (
         "import pymc_falsify as pf, sys;"
-        "print(pf.ODE(lambda t, y, p, u: -y, [], [1]).simulate([1]).round(5), 'numba' in sys.modules)"
+        "decay = pf.ODE(lambda t, y, p, u: -y, [], [1]);"
+        "print(decay.simulate([1]).round(5), 'numba' in sys.modules)"
     )
     environment = {**os.environ, "PYTENSOR_FLAGS": f"base_compiledir={tmp_path}"}
     launches = [
