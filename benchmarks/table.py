@@ -31,10 +31,12 @@ RULES = {
 
 def measure(function):
     """Seconds, and the peak of the bytes that it allocates."""
-    tracemalloc.start()
     start = time.perf_counter()
     function()
-    seconds, peak = time.perf_counter() - start, tracemalloc.get_traced_memory()[1]
+    seconds = time.perf_counter() - start
+    tracemalloc.start()  # which slows the second call
+    function()
+    peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     return seconds, peak
 

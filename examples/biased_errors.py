@@ -59,5 +59,5 @@ for label, values in draws.items():
     ax.hist(values, bins=30, density=True, alpha=0.6, label=label)
 ax.axvline(TRUE_MODULUS, color="black", linestyle="--", label="truth")
 ax.set(xlabel="Young's modulus (GPa)", ylabel="posterior density")
-ax.legend(frameon=False)
+figure.legend(loc="outside upper center", ncols=3, frameon=False)
 figure.savefig("biased_errors.png")

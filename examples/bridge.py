@@ -19,46 +19,59 @@ if len(sys.argv) != 2:
 
 
 def sheets(workbook):
-    """Each sheet's table, without empty rows and columns or a title above it."""
+    """Each sheet's table, without empty rows, a title above it, or sheets of notes."""
     path = Path(sys.argv[1], f"{workbook}(Structural).xlsx")
     tables = {}
-    for name, cells in pd.read_excel(path, sheet_name=None, header=None).items():
+    for name, cells in pd.read_excel(path, sheet_name=None, header=None, na_filter=False).items():
+        cells = cells.mask(cells == "")
         filled = cells.notna().sum(axis=1)
-        started = (filled > filled.max() / 2).cummax()
-        if started.any():
+        if (started := (filled > max(filled.max() / 2, 2)).cummax()).any():
             tables[name.strip().lower()] = cells[started & (filled > 0)].dropna(axis=1, how="all")
+    if not tables:
+        sys.exit(f"{path} holds no table.")
     return tables
 
 
+def with_header(table):
+    header = table.iloc[0].astype(str).str.strip().str.lower()
+    return table.iloc[1:].set_axis(header.tolist(), axis=1).reset_index(drop=True)
+
+
+def by_sensor(table, what):
+    if table.shape[1] != len(sensors):
+        sys.exit(f"There are {table.shape[1]} columns of {what} for {len(sensors)} sensors.")
+    return table.set_axis(sensors, axis=1)
+
+
 def error_law(name, sheet):
-    """Below its header, a sheet has a row per sensor: its ID, the law, and two numbers."""
-    rows = sheet.iloc[1:].set_index(sheet.columns[0]).loc[sensors]
-    kinds, numbers = set(rows.iloc[:, 0].str.strip().str.lower()), rows.iloc[:, 1:].to_numpy(float)
+    rows = sheet.set_index(sheet["sensor id"].astype(str)).loc[sensors]
+    kinds = set(rows["type"].str.strip().str.lower())
+    numbers = rows[["dist_param_1", "dist_param_2"]].to_numpy(float)
     if kinds == {"normal"}:
         return pm.Normal.dist(*numbers.T)
     if kinds == {"uniform"}:  # some rows list the larger bound first
         return pm.Uniform.dist(numbers.min(axis=1), numbers.max(axis=1))
-    sys.exit(f"The sheet {name!r} must be all Normal or all Uniform, not {sorted(kinds)}.")
+    sys.exit(f"The sheet {name!r} must be all Normal or all Uniform, not {kinds}.")
 
 
-uncertainties = sheets("Uncertainties")
-sensors = uncertainties["measurement"].iloc[1:, 0].tolist()
+uncertainties = {name: with_header(table) for name, table in sheets("Uncertainties").items()}
+sensors = uncertainties["measurement"]["sensor id"].astype(str).tolist()
 laws = {name: error_law(name, sheet) for name, sheet in uncertainties.items()}
 errors = pf.combine_errors(measurement=laws.pop("measurement"), model=list(laws.values()))
 falsifier = pf.ErrorSidak(errors, phi=0.95)
 
+# The other workbooks name no sensor, so their columns must be in the order of `sensors`.
 [measurements] = sheets("Measurements").values()
-measured = measurements.set_axis(sensors, axis=1)
-
-# The header only says "Parameter" or "Prediction" above each column.
-[model_set] = sheets("InitialModelSet").values()
-kind, runs = model_set.iloc[0].str.strip().str.lower(), model_set.iloc[1:].reset_index(drop=True)
-predictions = runs.loc[:, kind == "prediction"].set_axis(sensors, axis=1)
-parameters = runs.loc[:, kind == "parameter"]
+measured = by_sensor(measurements, "measurements")
+[runs] = map(with_header, sheets("InitialModelSet").values())
+if runs.columns[0] != "parameter":
+    sys.exit("The model set needs a header of Parameter columns, then Prediction columns.")
+predictions = by_sensor(runs.loc[:, runs.columns == "prediction"], "predictions")
+parameters = runs.loc[:, runs.columns == "parameter"]
 parameters.columns = [f"parameter {number + 1}" for number in range(parameters.shape[1])]
 
 result = pf.falsify(predictions, measured, falsifier, parameters)
-print(result.attrs["summary"], pf.survivors(result), sep="\n")
+print(result.attrs["summary"], pf.survivors(result).to_string(), sep="\n")
 print("\nWhich sensors falsify the others:", pf.falsified_by(result).round(2), sep="\n")
 validation = pf.leave_one_out(predictions, measured, falsifier)
 print("\nEach sensor, predicted without it:", validation.round(1), sep="\n")

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 import pymc as pm
 import xarray as xr
+from pymc.distributions.simulator import SimulatorRV
 from pymc.exceptions import UndefinedMomentException
 
 from pymc_falsify import results
@@ -54,6 +55,11 @@ def fits(
         term = terms.get(name)
         [observed] = evaluate(term.observed if term else model.rvs_to_values[model[name]])
         own = expression
+        if own is None and name in model and isinstance(model[name].owner.op, SimulatorRV):
+            raise ValueError(
+                f"{name!r} is a stochastic pm.Simulator, which has no one prediction for a draw. "
+                "Use pm.sample_posterior_predictive and ArviZ, or give plot_fit an expression=."
+            )
         if own is None:
             own = term.prediction if term else _mean(model[name])
         few, thinned = _thinned(idata, observed.size)
@@ -130,7 +136,9 @@ def _of_table(result: xr.DataTree, prob: float) -> xr.Dataset:
     sensors = result["sensors"].to_dataset()
     if "posterior" not in result.children:
         return sensors.drop_vars(["minimum", "maximum"])
-    spread = _like(sensors["observed"], _spread(result["predictions"][TERM].values[0], prob))
+    spread = _like(
+        sensors["observed"], _spread(result["predictions"].to_dataset()[TERM].values[0], prob)
+    )
     return spread.assign(sensors.data_vars).assign_attrs(envelope="all survivors")
 
 

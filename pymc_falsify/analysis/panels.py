@@ -51,7 +51,7 @@ def add_legend(figure: "Figure") -> None:
         for ax in figure.axes
         for handle, label in zip(*ax.get_legend_handles_labels(), strict=True)
     }
-    figure.legend(
+    legend = figure.legend(
         entries.values(),
         entries,
         loc="outside upper center",
@@ -59,6 +59,8 @@ def add_legend(figure: "Figure") -> None:
         frameon=False,
         fontsize="small",
     )
+    for line in legend.get_lines():
+        line.set_markersize(6)  # those of a long record are too small to see
 
 
 def name_ticks(ax: "Axes", names: Array) -> None:

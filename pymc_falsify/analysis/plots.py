@@ -132,7 +132,12 @@ def _mark_misses(ax: "Axes", panel: Panel, heights: Any, idata: xr.DataTree) -> 
     missed = (residual < values["lower"]) | (residual > values["upper"])
     if missed.any():
         size = float(np.clip(60 / np.sqrt(missed.sum()), 2, 9))
-        style = {"color": MISS, "markersize": size, "zorder": 5, "rasterized": size == 2}
+        style: dict[str, Any] = {
+            "color": MISS,
+            "markersize": size,
+            "zorder": 5,
+            "rasterized": size == 2,
+        }
         ax.plot(panel.x[missed], heights[missed], "x", label="beyond its bound", **style)
 
 
@@ -246,8 +251,8 @@ def plot_progress(idata: xr.DataTree) -> "Figure":
     figure, axes = panels.new_figure(len(shown))
     for (column, label), ax in zip(shown.items(), axes, strict=True):
         for index, (_, search) in enumerate(history.groupby("search")):
-            style = {"color": f"C{index}", "marker": ".", "label": f"search {index + 1}"}
-            ax.plot(search["n_simulations"], search[column], **style)
+            spent = search["n_simulations"]
+            ax.plot(spent, search[column], ".-", color=f"C{index}", label=f"search {index + 1}")
         if column.startswith("threshold_"):
             goal = history[column.replace("threshold_", "goal_", 1)].iloc[0]
             ax.axhline(goal, color=DATA, linestyle="--", linewidth=1, label="goal")

@@ -41,7 +41,7 @@ def falsified_by(result: xr.DataTree) -> pd.DataFrame:
     pandas.DataFrame
         A row per sensor. `too_low` and `too_high` count the falsified runs that predict beyond
         its bounds, `share` is their share of all finished runs, and `alone` counts those that
-        miss no other sensor. Under the likelihood rules and `NMSE` the bounds are a yardstick,
+        miss no other sensor. Diverged runs are not counted. Under the likelihood rules and `NMSE` the bounds are a yardstick,
         and do not decide the verdict.
     """
     sensors = table_group(result, "sensors")
@@ -181,5 +181,5 @@ def _hopeful(runs: Runs, falsifier: Any) -> Runs:
     for rows, block in runs.blocks():
         hopeful[rows] = ~(np.isnan(block) & present).any(axis=1)
         if type(falsifier) in (ErrorSidak, ErrorBH):
-            hopeful[rows] &= np.logical_or(*widest.misses(block, measured)).sum(axis=1) <= 1
+            hopeful[rows] &= np.logical_or(*widest.diagnose(block, measured)[2:]).sum(axis=1) <= 1
     return runs if hopeful.all() else Runs(runs.frame.iloc[hopeful], runs.columns, runs.observed)

@@ -18,7 +18,7 @@ from pymc_falsify.batching import BatchFunction, evaluate
 from pymc_falsify.contracts import Array, TermParts
 from pymc_falsify.falsifiers.arrays import as_measurements, is_data
 from pymc_falsify.falsifiers.laws import Graph
-from pymc_falsify.falsifiers.memo import Memo, digest
+from pymc_falsify.falsifiers.memo import digest
 from pymc_falsify.falsifiers.residuals import Residuals
 from pymc_falsify.falsifiers.term import Scorer
 
@@ -62,7 +62,6 @@ class Falsifier(Scorer):
             )
         self.errors.require_cdf()
         self.setting = self.checked_setting(phi)
-        self._functions = Memo()
 
     @abstractmethod
     def discrepancy(self, residuals: Residuals) -> Graph:
@@ -83,6 +82,16 @@ class Falsifier(Scorer):
     def limits(self, residuals: Residuals) -> tuple[Graph, Graph]:
         """The graphs behind `bounds`. By default, the Šidák interval of each error."""
         return residuals.law.interval(self.sidak_level(residuals))
+
+    def outside(self, residuals: Residuals) -> tuple[Graph, Graph]:
+        """Whether each residual is below its `limits`, and whether it is above them."""
+        if residuals.law.has_normal_scores and type(self).limits is Falsifier.limits:
+            # The discrepancy needs these scores anyway, whereas relative limits are dear.
+            score = residuals.spread(residuals.standardised)
+            reach = residuals.law.reach(self.sidak_level(residuals))
+            return score < -reach, score > reach
+        lower, upper = self.limits(residuals)
+        return residuals.errors < lower, residuals.errors > upper
 
     @property
     def phi(self) -> float:
@@ -116,11 +125,6 @@ class Falsifier(Scorer):
         """The same rule at another φ or tolerance."""
         rule = copy(self)
         rule.setting = self.checked_setting(setting)
-        return rule
-
-    def __copy__(self) -> Self:
-        rule = object.__new__(type(self))
-        rule.__dict__.update(self.__dict__, _functions=Memo())
         return rule
 
     def __repr__(self) -> str:
@@ -255,20 +259,14 @@ class Falsifier(Scorer):
         )
         return lower, upper
 
-    def misses(self, prediction: Any, observed: Any) -> tuple[Array, Array]:
-        """Whether each residual is below its `bounds`, and whether it is above them."""
-        table, measured, models = self.tabled(prediction, observed)
+    def diagnose(self, table: Array, measured: Array) -> list[Array]:
+        """For each row of a table: its discrepancy, its log weight, and its `outside` flags."""
 
-        def beyond(residuals: Residuals) -> list[Graph]:
-            errors, (lower, upper) = residuals.errors, self.limits(residuals)
-            # A relative error has no bounds at an infinite prediction.
-            return [
-                (errors < lower) | pt.eq(errors, -np.inf),
-                (errors > upper) | pt.eq(errors, np.inf),
-            ]
+        def outputs(residuals: Residuals) -> list[Graph]:
+            discrepancy, _, log_weight = self._scores(residuals)
+            return [discrepancy, log_weight, *self.outside(residuals)]
 
-        low, high = self._function("misses", beyond, measured)(table, measured)
-        return low.reshape(models + measured.shape), high.reshape(models + measured.shape)
+        return self._function("diagnose", outputs, measured)(table, measured)
 
     def widening(self, prediction: Any, observed: Any) -> Array:
         """For each model, the factor on the errors' width at which it would just survive.
@@ -308,5 +306,4 @@ class Falsifier(Scorer):
             residuals = Residuals(self.errors, prediction, observed, missing, *widening)
             return BatchFunction([prediction, *widening], outputs(residuals), [observed])
 
-        data = [v.get_value() for v in ancestors(self.inputs) if hasattr(v, "get_value")]
-        return self._functions.get((name, self.setting, digest(missing, *data)), build)
+        return self.cached((name, self.setting), missing, build)

@@ -66,9 +66,13 @@ class Likelihood(Scorer):
         if not is_data(*self.inputs):
             raise ValueError("These errors depend on a free variable, so only a model can score.")
         table, measured, models = self.tabled(prediction, observed)
-        self.check(measured)
-        model = pt.tensor(dtype="float64", shape=measured.shape)
-        function = BatchFunction([model], [self.log_term(model, pt.constant(measured)).sum()])
+
+        def build() -> BatchFunction:
+            self.check(measured)
+            model = pt.tensor(dtype="float64", shape=measured.shape)
+            return BatchFunction([model], [self.log_term(model, pt.constant(measured)).sum()])
+
+        function = self.cached("scores", measured, build)
         log_likelihood = function(table)[0].reshape(models)[()]
         return -log_likelihood, float(np.finfo(float).max), log_likelihood
 

@@ -26,7 +26,9 @@ def ranks(residuals: Residuals) -> Graph:
     """The rank of each p-value, from 1 for the smallest."""
 
     def rank(scores: Array) -> tuple[Array]:
-        return (np.argsort(-scores, kind="stable").argsort() + 1,)
+        places = np.empty(scores.shape, int)
+        np.put_along_axis(places, np.argsort(-scores), np.arange(1, scores.shape[-1] + 1), -1)
+        return (places,)
 
     return Computed(rank, [residuals.extremeness.type.shape])(residuals.extremeness)
 

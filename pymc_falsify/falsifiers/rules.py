@@ -63,6 +63,15 @@ class ErrorBH(Falsifier):
         level = ranks(residuals) * (np.float64(1 - self.phi) / residuals.count)
         return residuals.law.interval(residuals.spread(level))
 
+    def outside(self, residuals: Residuals) -> tuple[Graph, Graph]:
+        # By p-value, since finding every residual's interval would cost far more than the verdict.
+        levels = np.float64(1 - self.phi) * rank_fractions(residuals.count)
+        law, places = residuals.law, ranks(residuals).astype("int64") - 1
+        limits = pt.sqr(law.reach(levels)) if law.has_normal_scores else -pt.log(levels)
+        missed = residuals.extremeness > limits[places]
+        side = residuals.spread(pt.switch(missed, residuals.standardised, 0))
+        return side < 0, side > 0
+
 
 class LikelihoodSidak(Falsifier):
     """f_LS: the likelihood must be at least that of residuals all on their Šidák bounds.

@@ -1,13 +1,13 @@
 """What every term shares: an error law, and the ways into `pm.Potential` and `pm.Simulator`."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Hashable, Sequence
 from copy import copy
 from typing import Any, Self
 
 import pytensor.tensor as pt
 from pytensor.graph.basic import Variable
-from pytensor.graph.traversal import graph_inputs
+from pytensor.graph.traversal import ancestors, graph_inputs
 
 from pymc_falsify.batching import evaluate
 from pymc_falsify.contracts import Array, mark_term
@@ -23,6 +23,7 @@ from pymc_falsify.falsifiers.arrays import (
 )
 from pymc_falsify.falsifiers.distributions import as_law
 from pymc_falsify.falsifiers.laws import Graph
+from pymc_falsify.falsifiers.memo import Memo, digest
 from pymc_falsify.falsifiers.residuals import Residuals
 
 
@@ -33,6 +34,17 @@ class Scorer(ABC):
 
     def __init__(self, errors: Any) -> None:
         self.errors = as_law(errors)
+        self._functions = Memo()
+
+    def __copy__(self) -> Self:
+        rule = object.__new__(type(self))
+        rule.__dict__.update(self.__dict__, _functions=Memo())
+        return rule
+
+    def cached[T](self, key: Hashable, values: Array, build: Callable[[], T]) -> T:
+        """`build()`, kept for as long as `values` and the errors' `pm.Data` stay the same."""
+        data = [v.get_value() for v in ancestors(self.inputs) if hasattr(v, "get_value")]
+        return self._functions.get((key, digest(values, *data)), build)
 
     @property
     def inputs(self) -> tuple[Graph, ...]:

@@ -85,8 +85,8 @@ def as_table(values: Any, what: str) -> pd.DataFrame:
     frame = frame.copy(deep=False)
     for place, dtype in enumerate(frame.dtypes):
         if not isinstance(dtype, np.dtype) or dtype.kind not in "biuf":
-            column = frame.iloc[:, place]
-            frame.isetitem(place, _numbers(column, f"Column {column.name!r} of {what}", "in row"))
+            column = f"Column {str(frame.columns[place])!r} of {what}"
+            frame.isetitem(place, _numbers(frame.iloc[:, place], column, "in row"))
     return frame
 
 
@@ -173,7 +173,7 @@ def _numbers(values: pd.Series, what: str, at: str) -> Array:
     for label, cell in cells[np.isnan(numbers) & cells.notna().to_numpy()].items():
         if str(cell).strip().lower() not in ("", "nan"):
             raise ValueError(
-                f"{what} has {cell!r} {at} {label!r}, which is not a number. "
+                f"{what} has {cell!r} {at} {str(label)!r}, which is not a number. "
                 "Correct it, or leave it empty if there is no value."
             )
     return numbers

@@ -153,7 +153,10 @@ def _scan(runs: Runs, falsifier: Any) -> _Scan:
         sensors |= {name: np.zeros(len(measured), int) for name in ("too_low", "too_high", "alone")}
     scan = _Scan(np.empty(n), np.empty(n), np.zeros(n, bool), 0, sensors)
     for rows, block in runs.blocks():
-        discrepancy, _, log_weight = falsifier.scores(block, measured)
+        if falsifier.exact:
+            discrepancy, _, log_weight = falsifier.scores(block, measured)
+        else:
+            discrepancy, log_weight, low, high = falsifier.diagnose(block, measured)
         scan.discrepancy[rows], scan.log_weight[rows] = discrepancy, log_weight
         suspects = np.flatnonzero(~np.isfinite(discrepancy))
         cells = block[suspects][:, present]
@@ -166,15 +169,20 @@ def _scan(runs: Runs, falsifier: Any) -> _Scan:
             kept = block if survives.all() else block[survives]
             np.fmin(sensors["minimum"], np.fmin.reduce(kept), out=sensors["minimum"])
             np.fmax(sensors["maximum"], np.fmax.reduce(kept), out=sensors["maximum"])
-        falsified = ~survives & ~scan.failed[rows]
-        if falsified.any() and not falsifier.exact:
-            low, high = falsifier.misses(block if falsified.all() else block[falsified], measured)
+        if not falsifier.exact:
+            # A diverged run may have no bounds, and says nothing about the sensors.
+            falsified = ~survives & np.isfinite(discrepancy)
+            low, high = low[falsified], high[falsified]
             missed = low | high
-            sensors["too_low"] += low.sum(axis=0)
-            sensors["too_high"] += high.sum(axis=0)
-            sensors["alone"] += missed[missed.sum(axis=1) == 1].sum(axis=0)
+            sensors["too_low"] += _count(low, axis=0)
+            sensors["too_high"] += _count(high, axis=0)
+            sensors["alone"] += _count(missed[_count(missed, axis=1) == 1], axis=0)
     scan.discrepancy[scan.failed] = np.nan
     return scan
+
+
+def _count(flags: Array, axis: int) -> Array:
+    return flags.sum(axis, dtype=np.int32)
 
 
 def _nearest(runs: Runs, falsifier: Any, scan: _Scan) -> tuple[Array, xr.Dataset, str]:

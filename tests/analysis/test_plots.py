@@ -159,3 +159,11 @@ def test_progress_is_drawn_for_every_verdict(classes):
         np.testing.assert_allclose(points, first[["n_simulations", "threshold_y"]])
     with pytest.raises(ValueError, match="no annealing level"):
         pf.plot_progress(pf.falsify([[1.0]], [1], pf.ErrorSidak(1)))
+
+
+def test_a_stochastic_simulator_is_refused_with_the_remedy():
+    with pm.Model():
+        rule, k = pf.ErrorSidak(1), pm.Normal("k")
+        pm.Simulator("y", lambda rng, k, size: k * TIMES, k, distance=rule, observed=TIMES)
+        with pytest.raises(ValueError, match="sample_posterior_predictive"):
+            pf.plot_fit(given_draws(k=np.ones(3)))

@@ -69,3 +69,23 @@ def test_no_bounds_are_given_without_every_survivor():
         pf.prediction_bounds(RESULT, RUNS["b"].mask(RUNS.index == label))
     with pytest.raises(pf.ModelFalsified):
         pf.prediction_bounds(pf.falsify(RUNS + 50, MEASURED, pf.ErrorSidak(1)), RUNS["b"])
+
+
+@pytest.mark.parametrize("rule", [pf.ErrorSidak, pf.ErrorBH, pf.LikelihoodBH])
+@pytest.mark.parametrize(
+    "errors",
+    [
+        lambda: np.array([1, 0.5, 1, 1.5]),
+        lambda: pm.Gumbel.dist(0, 0.5),
+        lambda: pf.combine_errors(0.5, pf.of_predicted(pm.Uniform.dist(0, 0.1))),
+    ],
+)
+def test_counted_misses_are_those_of_the_rule_s_bounds(rule, errors):
+    falsifier, runs = rule(errors(), 0.9), RUNS[5:].to_numpy()
+    falsified = runs[~falsifier.keeps(runs, MEASURED)]
+    lower, upper = falsifier.bounds(falsified, MEASURED)
+    table = pf.falsified_by(pf.falsify(RUNS, MEASURED, falsifier))
+    residuals = falsified - MEASURED.to_numpy()
+    assert table["too_low"].tolist() == (residuals < lower).sum(axis=0).tolist()
+    assert table["too_high"].tolist() == (residuals > upper).sum(axis=0).tolist()
+    assert table["share"].sum() > 0

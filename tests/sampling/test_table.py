@@ -6,6 +6,7 @@ import pandas as pd
 import pymc as pm
 import pytest
 import xarray as xr
+from locations import shared
 from scipy import stats
 
 import pymc_falsify as pf
@@ -218,3 +219,17 @@ def test_many_blocks_give_the_same_verdicts_without_copying_the_table():
     np.testing.assert_array_equal(result["runs"]["survives"], survives)
     np.testing.assert_array_equal(result["sensors"]["maximum"], table[survives].max(axis=0))
     assert peak < table.nbytes
+
+
+@pytest.mark.parametrize("interval", ["equal-tailed", "shortest"])
+def test_the_bridge_gives_its_five_published_survivors_in_any_column_order(interval):
+    folder = shared("data/bridge")
+    sheets = pd.read_excel(folder / "Uncertainties(Structural).xlsx", None, index_col=0)
+    noise = sheets.pop("Measurement")["dist_param_2"]
+    ends = [np.sort(sheet.iloc[:, 1:].to_numpy()).T for sheet in sheets.values()]
+    errors = pf.combine_errors(noise, [pm.Uniform.dist(*end) for end in ends], interval=interval)
+    measured = pd.read_excel(folder / "Measurements(Structural).xlsx", header=None)
+    runs = pd.read_excel(folder / "InitialModelSet(Structural).xlsx").iloc[:, 5:]
+    measured.columns = runs.columns = noise.index
+    for table in (runs, runs.sample(frac=1, axis=1, random_state=0)):
+        assert kept(table, measured, pf.ErrorSidak(errors, 0.95)) == [321, 322, 323, 577, 833]

@@ -1,0 +1,49 @@
+"""The examples on engineering practice, run as a user runs them."""
+
+import os
+import re
+import subprocess
+import sys
+
+import pytest
+from locations import ROOT, shared
+
+pytestmark = pytest.mark.slow
+
+
+def run_example(folder, name, *arguments):
+    done = subprocess.run(
+        [sys.executable, ROOT / "examples" / name, *arguments],
+        cwd=folder,
+        env={**os.environ, "MPLBACKEND": "agg"},
+        capture_output=True,
+        text=True,
+    )
+    assert done.returncode == 0, done.stderr
+    assert "warning" not in (done.stdout + done.stderr).lower()
+    assert list(folder.glob("*.png"))
+    return done.stdout
+
+
+def test_the_bridge_example_lists_the_five_published_survivors(tmp_path):
+    output = run_example(tmp_path, "bridge.py", shared("data/bridge"))
+    assert "5 of 1,024 runs survive" in output
+    assert re.findall(r"^(\d+) .* 0\.2$", output, re.M) == ["321", "322", "323", "577", "833"]
+
+
+def test_a_gaussian_likelihood_misses_the_truth_that_falsification_holds(tmp_path):
+    output = run_example(tmp_path, "biased_errors.py")
+    gaussian, survivors = re.findall(r"([\d.]+) +([\d.]+) +(?:True|False)", output)
+    assert float(gaussian[1]) < 195
+    assert 190 < float(survivors[0]) < 200 < float(survivors[1]) < 210
+
+
+def test_the_frame_s_survivors_hold_the_truth_and_a_second_run_resumes(tmp_path):
+    pytest.importorskip("distributed")
+    pattern = r"([\d.]+) to ([\d.]+) \(truth ([\d.]+)\)"
+    ranges = re.findall(pattern, run_example(tmp_path, "frame_opensees.py"))
+    assert len(ranges) == 2
+    for lower, upper, truth in (map(float, found) for found in ranges):
+        assert 0.4 < lower < truth < upper < lower + 0.6
+    assert (tmp_path / "frame.npz").exists()
+    assert re.findall(pattern, run_example(tmp_path, "frame_opensees.py")) == ranges
