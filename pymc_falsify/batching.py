@@ -26,6 +26,7 @@ from pytensor.tensor.blockwise import Blockwise
 from pytensor.tensor.elemwise import Elemwise
 from pytensor.tensor.random.op import RandomVariable
 from pytensor.tensor.random.type import RandomGeneratorType
+from pytensor.tensor.sort import SortOp
 from pytensor.tensor.variable import TensorVariable
 
 from pymc_falsify.contracts import Array, ForwardOp, TermMarker
@@ -99,10 +100,11 @@ class BatchFunction:
             for node in nodes
         ]
         forward = [node.op for node in nodes if isinstance(node.op, ForwardOp)]
-        # Each block would start from the same random state.
-        random = any(isinstance(v.type, RandomGeneratorType) for v in last_use)
+        # A random variable copies its generator, so each block would repeat the same draws.
+        random = any(isinstance(node.op, RandomVariable) for node in nodes)
         self._whole = random or any(op.costly for op in forward)
-        self._threaded = all(_is_thread_safe(node) for node in nodes)
+        streams = any(isinstance(variable.type, RandomGeneratorType) for variable in last_use)
+        self._threaded = not streams and all(_is_thread_safe(node) for node in nodes)
         self._simulates = bool(forward)
         self._width = max(
             [1]
@@ -262,6 +264,8 @@ def _step(node: Apply) -> Step:
     if isinstance(op, Elemwise) and (function := _elementwise(node)):
         dtype = node.outputs[0].dtype
         return lambda *inputs: (np.asarray(function(*inputs), dtype=dtype),)
+    if isinstance(getattr(op, "core_op", None), SortOp) and len(op.inputs_sig[0]) == 1:
+        return lambda values: (np.sort(values),)  # of a vector, which PyTensor does row by row
     op.prepare_node(node, None, None, "py")
 
     def perform(*inputs: Any) -> list[Any]:

@@ -164,9 +164,9 @@ class Engine:
         if self.target.is_stochastic:
             self._require_more_than_bad_luck(latest)
         needed = 2 if state.search.scouts else 3
-        agreed = bool(earlier) and abs(latest - min(earlier)) <= 0.05 * latest
+        agreed = bool(earlier) and abs(latest - min(earlier)) <= 0.1 * latest
         if not (agreed and len(state.shortfalls) >= needed) and not (
-            len(state.shortfalls) == MAX_SEARCHES and latest >= 0.95 * min(earlier)
+            len(state.shortfalls) == MAX_SEARCHES and latest >= 0.9 * min(earlier)
         ):
             self._search_again("Each new search came closer to the data than the last.")
             return
@@ -199,7 +199,9 @@ class Engine:
         state = self.state
         if len(state.searches) >= MAX_SEARCHES:
             raise Unfinished(f"{otherwise} Narrow the priors, or pass more particles.")
-        state.search = new_search(self.target, 2 * state.search.size)
+        # A first stall is confirmed at the same size if fresh scouts back it up.
+        confirming = len(state.shortfalls) == len(state.searches) == 1 and state.search.scouts
+        state.search = new_search(self.target, state.search.size * (1 if confirming else 2))
         state.phase = "search"
 
     def _n_islands(self) -> int:

@@ -111,8 +111,8 @@ class Importance:
         """Dropping every round that meets a large weight would bias the evidence low. So after
         the first few, a round is dropped only when it is hopeless."""
         latest = self.answer
-        if lab.target.is_stochastic and latest.effective < 100:
-            return False
+        if lab.target.is_stochastic:
+            return len(self.rounds) == 1 and 100 <= latest.effective < self.wanted / 8
         if len(self.rounds) > ADAPTIVE_ROUNDS or len(latest.batches) > 1:
             return efficiency < POOR_EFFICIENCY
         return efficiency < GOOD_EFFICIENCY or not latest.is_trustworthy()

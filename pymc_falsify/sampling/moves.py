@@ -57,6 +57,7 @@ class Mover:
             needed -= log_prior - particles.log_prior + log_ratio
         # Without weights that factor is at most 1, so many proposals fail without a simulation.
         hopeful = needed < (0 if level.beta == 0 else np.inf)
+        hopeful &= (proposed != particles.points).any(axis=1)
         candidates = lab.run(proposed, log_prior, hopeful)
         accepted = level.log_factor(candidates) > needed
         particles[accepted] = candidates[accepted]
@@ -92,6 +93,7 @@ def _propose(
     scale = np.where(few, 0.4, 0.01) ** rng.random(len(rest))
     shears = guide.mixture.shears
     steps = scale[:, None] * changed * (pairs[0] - pairs[1])
-    proposed[rest] = unflatten(flatten(points[rest], shears) + steps, shears)
+    moved = unflatten(flatten(points[rest], shears) + steps, shears)
+    proposed[rest] = np.where(steps.any(axis=1, keepdims=True), moved, points[rest])
     forgotten[rest] = np.minimum(scale**2 * changed.mean(axis=1), 0.5)
     return proposed, log_ratio, forgotten

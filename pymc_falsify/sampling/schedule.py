@@ -63,11 +63,12 @@ def raise_beta(log_weights: Array, beta: float) -> float:
     return beta + float(np.exp(high))
 
 
-def has_stalled(stages: list[Stage], columns: Array, goals: Array, window: float) -> bool:
+def has_stalled(stages: list[Stage], columns: Array, goals: Array, window: float, share: float) -> bool:
     """Whether the cuts are closing in on a floor above their goals.
 
     Near an optimum, each `window` of log mass given up buys less than the last. On a gentle slope
-    that leads to a steep one, it buys more.
+    that leads to a steep one, it buys more. The last half window must have bought under `share`
+    of the remaining gap.
     """
     depth = -np.array([stage.log_evidence for stage in stages])
     cuts = np.array([stage.cuts[columns] for stage in stages])
@@ -76,5 +77,5 @@ def has_stalled(stages: list[Stage], columns: Array, goals: Array, window: float
         return False
     first, middle, last = cuts[marks[0]], cuts[marks[1]], cuts[-1]
     gap = last - goals[columns]
-    slowing = (middle - last <= 0.01 * gap) & (middle - last <= 0.8 * (first - middle))
+    slowing = (middle - last <= share * gap) & (middle - last <= 0.8 * (first - middle))
     return bool((slowing | (gap <= 0)).all())

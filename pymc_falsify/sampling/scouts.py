@@ -36,6 +36,7 @@ class Scouts:
     lower: Array
     upper: Array
     iteration: int = 0
+    typical_cost: float = np.inf  # of the particles that `anchors` last saw
 
     @classmethod
     def start(cls, prior: Particles, n: int, lab: Lab) -> Self:
@@ -77,7 +78,7 @@ class Scouts:
         sample = points[:: max(1, len(points) // 16)][:16].copy()
         others = np.setdiff1d(np.arange(points.shape[1]), columns)
         sample[:, others] = self.points[0, others]
-        typical = np.median(_costs(sample, lab))
+        typical = self.typical_cost = float(np.median(_costs(sample, lab)))
         anchors: list[Anchor] = []
         for scout in np.argsort(self.costs):
             if not self.costs[scout] < typical < np.inf or len(anchors) == MAX_ANCHORS:

@@ -88,7 +88,9 @@ class Search:
             self.visits.append(self.population[np.arange(self.size)])
         if len(self.visits) > _MAX_VISITS:
             self.visits, self.stride = self.visits[::-2][::-1], 2 * self.stride
-        if self.memory.mean() <= self.memory_goal or self.sweeps >= self.max_sweeps:
+        # Far from the end, the scouts' anchors lead the way, and even mixing buys little.
+        early = self.scouts and self.islands == 1 and 0 < self.level.beta < 0.03
+        if self.memory.mean() <= self.memory_goal or self.sweeps >= self.max_sweeps / (1 + bool(early)):
             self._advance(lab)
 
     def anchors(self, points: Array, lab: Lab) -> list[Anchor]:
@@ -128,8 +130,10 @@ class Search:
             self.hardest = max(self.hardest, self.sweeps)
         self._enter(level, visited, lab)
         goals, columns = lab.target.goals, self._columns(lab)
-        window = 2 * (4 + lab.target.space.dimension * 0.7)
-        if len(columns) and has_stalled(self.stages, columns, goals, window):
+        window, share = 8 + 1.4 * lab.target.space.dimension, 0.01
+        if self.scouts and self.scouts.costs.min() > 0.8 * self.scouts.typical_cost:
+            window, share = window / 2, 0.04  # the scouts found nothing much better either
+        if len(columns) and has_stalled(self.stages, columns, goals, window, share):
             self._stall(lab)
 
     def _recover(self, lab: Lab) -> None:

@@ -80,10 +80,9 @@ class Target:
         nodes = graph.toposort()
         self.forward: list[Apply] = [node for node in nodes if isinstance(node.op, ForwardOp)]
         self.is_approximate = any(node.op.approximate for node in self.forward)
-        random = [node.outputs[0] for node in nodes if self._rng in node.inputs]
-        self.is_stochastic = bool(random)
+        self.is_stochastic = any(self._rng in node.inputs for node in nodes)
         self.costly = [node for node in self.forward if node.op.costly]
-        self._kept = [node.outputs[0] for node in self.costly] + random
+        self._kept = [node.outputs[0] for node in self.costly]
         #: Known from the first run on, or from a checkpoint.
         self.kept_shapes: list[tuple[int, ...]] = []
         statuses = [node.outputs[1] for node in self.forward]
@@ -98,7 +97,8 @@ class Target:
         data = [term.observed for term in marked] + located[2::3]
         self.n_measurements = sum(np.count_nonzero(~np.isnan(evaluate(d)[0])) for d in data)
         #: The columns that least squares can descend on. Runs must be cheap and repeatable.
-        self.misfit_columns = self.space.columns_of([] if self._kept else predictions)
+        repeatable = not self.costly and not self.is_stochastic
+        self.misfit_columns = self.space.columns_of(predictions if repeatable else [])
 
     @property
     def final_level(self) -> Level:
@@ -159,18 +159,18 @@ class Target:
     def of_particles(
         self, expressions: list[TensorVariable], particles: Particles, accuracy: float
     ) -> list[Array]:
-        """Parts of the terms' graphs, without running stochastic or costly simulators again."""
+        """Parts of the terms' graphs, without running costly simulators again."""
         function = self._compile(expressions, given=self._kept)
         given = self._kept_outputs(particles)
         points = self.space.split(particles.points)
-        return function(np.zeros(len(particles)), *points, *given, accuracy, None)
+        return function(np.zeros(len(particles)), *points, *given, accuracy, np.random.default_rng(0))
 
     def remember(self, particles: Particles, accuracy: float) -> list[tuple[Apply, Array, Array]]:
         """Hand the costly simulators their runs for `particles`, and return those runs."""
         inputs = self.of_particles([node.inputs[1] for node in self.costly], particles, accuracy)
         runs = []
         outputs = self._kept_outputs(particles)
-        for node, parameters, values in zip(self.costly, inputs, outputs, strict=False):
+        for node, parameters, values in zip(self.costly, inputs, outputs, strict=True):
             rows = parameters.reshape(-1, parameters.shape[-1])
             values = values.reshape(len(rows), *values.shape[parameters.ndim - 1 :])
             finished = np.isfinite(values.reshape(len(rows), -1)).all(axis=1)
@@ -179,7 +179,7 @@ class Target:
         return runs
 
     def _kept_outputs(self, particles: Particles) -> list[Array]:
-        """`particles.outputs` as an array per simulator, the costly ones first."""
+        """`particles.outputs` as an array per costly simulator."""
         arrays, start = [], 0
         for shape in self.kept_shapes:
             stop = start + int(np.prod(shape))
