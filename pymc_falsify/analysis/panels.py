@@ -68,8 +68,8 @@ def name_ticks(ax: "Axes", names: Array) -> None:
     step = -(-len(names) // MAX_SEPARATE)
     labels = [text(name) for name in names[::step]]
     crowded = len(labels) * max(map(len, labels)) > 55
-    slant = {"rotation": 45, "ha": "right", "rotation_mode": "anchor"} if crowded else {}
-    ax.set_xticks(np.arange(len(names))[::step], labels, **slant)
+    slant: dict[str, Any] = {"rotation": 45, "ha": "right", "rotation_mode": "anchor"}
+    ax.set_xticks(np.arange(len(names))[::step], labels, **(slant if crowded else {}))
 
 
 @dataclass

@@ -41,8 +41,8 @@ def falsified_by(result: xr.DataTree) -> pd.DataFrame:
     pandas.DataFrame
         A row per sensor. `too_low` and `too_high` count the falsified runs that predict beyond
         its bounds, `share` is their share of all finished runs, and `alone` counts those that
-        miss no other sensor. Diverged runs are not counted. Under the likelihood rules and `NMSE` the bounds are a yardstick,
-        and do not decide the verdict.
+        miss no other sensor. Diverged runs are not counted. Under the likelihood rules and `NMSE`
+        the bounds are a yardstick, and do not decide the verdict.
     """
     sensors = table_group(result, "sensors")
     if "alone" not in sensors:

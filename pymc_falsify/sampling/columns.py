@@ -71,7 +71,7 @@ def as_table(values: Any, what: str) -> pd.DataFrame:
     elif hasattr(values, "to_pandas") and len(values.shape) in (1, 2):  # xarray, Polars, Arrow
         values = values.to_pandas()
     elif isinstance(values, np.ma.MaskedArray):
-        values = values.astype(float).filled(np.nan)
+        values = np.ma.filled(values.astype(float), np.nan)
     try:
         frame = pd.DataFrame(values, copy=False)
     except (TypeError, ValueError) as error:
@@ -148,7 +148,7 @@ def _as_measurements(observed: Any) -> pd.Series:
     elif isinstance(observed, xr.DataArray) and observed.ndim in (1, 2):
         observed = observed.to_pandas()
     elif isinstance(observed, np.ma.MaskedArray):
-        observed = observed.astype(float).filled(np.nan)
+        observed = np.ma.filled(observed.astype(float), np.nan)
     if not isinstance(observed, pd.Series):
         shape = np.shape(observed)
         if len(shape) > 2 or (len(shape) == 2 and 1 not in shape):

@@ -11,7 +11,8 @@ from small_models import LINE, TIMES, polynomial, run
 
 import pymc_falsify as pf
 
-pytestmark = pytest.mark.filterwarnings("error")
+# pm.Simulator itself calls PyTensor in a deprecated way.
+pytestmark = pytest.mark.filterwarnings("error", "ignore:.*RandomVariable:DeprecationWarning")
 REACH = 0.05 * stats.norm.isf((1 - 0.9 ** (1 / 12)) / 2)
 
 
