@@ -2,9 +2,10 @@
 
 python benchmarks/gradient.py
 
-JAX gets the fewest RK4 steps that come within 1.25 times our error at the mode. Every NUTS
-runs one chain from the true parameters, with 1,000 tuning steps, 1,000 draws and a diagonal mass
-matrix. The times include tuning and leave out compiling.
+JAX gets the fewest RK4 steps that come within 1.25 times our error at the mode. Every NUTS runs
+one chain from the true parameters, with 400 tuning steps, 400 draws and a dense mass matrix (low-
+rank in nutpie). The times include tuning and leave out compiling. The peers are so slow that they
+run only two seeds.
 """
 
 import json
@@ -29,7 +30,7 @@ _, MEASURED, EXACT = np.loadtxt(REFERENCE / "cubic_quintic_data.csv", delimiter=
 TRUE, BOUNDS = SETUP["true"], SETUP["uniform_priors"]
 LOW, HIGH = np.transpose(list(BOUNDS.values()))
 START = np.log((list(TRUE.values()) - LOW) / (HIGH - list(TRUE.values())))
-DRAWS = 1000
+DRAWS = 400
 
 
 def pymc_model():
@@ -75,7 +76,9 @@ def by_blackjax(log_density):
     @jax.jit
     def run(key):
         tuning, sampling = jax.random.split(key)
-        adaptation = blackjax.window_adaptation(blackjax.nuts, log_density)
+        adaptation = blackjax.window_adaptation(
+            blackjax.nuts, log_density, is_mass_matrix_diagonal=False
+        )
         (state, tuned), _ = adaptation.run(tuning, jnp.asarray(START), DRAWS)
         kernel = blackjax.nuts(log_density, **tuned)
 
@@ -97,7 +100,7 @@ def by_numpyro(log_density):
             state = kernel(state)
             return state, state.z
 
-        state = start(jnp.asarray(START), DRAWS, rng_key=key)
+        state = start(jnp.asarray(START), DRAWS, dense_mass=True, rng_key=key)
         return jax.lax.scan(step, state, length=2 * DRAWS)[1][DRAWS:]
 
     return timed(run)
@@ -119,10 +122,11 @@ def by_pymc(model):
         options = {"progressbar": False, "compute_convergence_checks": False, "random_seed": seed}
         posterior = pm.sample(
             DRAWS,
+            tune=DRAWS,
             chains=1,
             model=model,
             initvals=TRUE,
-            init="adapt_diag",
+            init="adapt_full",
             nuts_sampler="pymc",
             **options,
         ).posterior
@@ -136,7 +140,9 @@ def by_nutpie(model):
 
     def sample(seed):
         start = time.perf_counter()
-        result = nutpie.sample(compiled, tune=DRAWS, chains=1, seed=seed, progress_bar=False)
+        result = nutpie.sample(
+            compiled, tune=DRAWS, chains=1, seed=seed, adaptation="low_rank", progress_bar=False
+        )
         return [result.posterior[name].values[0] for name in TRUE], time.perf_counter() - start
 
     return sample
@@ -158,8 +164,9 @@ def figures():
         "NumPyro": by_numpyro(log_density),
         "BlackJAX": by_blackjax(log_density),
     }
+    seeds = {"PyMC": SEEDS, "nutpie": SEEDS, "NumPyro": SEEDS[:2], "BlackJAX": SEEDS[:2]}
     rates = {
-        name: np.array([effective_draws_per_second(sample, seed) for seed in SEEDS])
+        name: np.array([effective_draws_per_second(sample, seed) for seed in seeds[name]])
         for name, sample in samplers.items()
     }
     peer = max(np.median(rates["NumPyro"]), np.median(rates["BlackJAX"]))

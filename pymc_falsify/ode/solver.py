@@ -135,6 +135,8 @@ def _lanes(problem: Problem, method: Method) -> int:
 def solver_for(problem: Problem) -> Solver:
     system = problem.system
     if system.is_smooth:
-        return Solver(problem, POLYNOMIAL if system.is_polynomial else SMOOTH)
+        # A lone particle's step is bound by latency, so the cheapest stepper saves it little.
+        cheapest = system.is_polynomial and not problem.sensitivities
+        return Solver(problem, POLYNOMIAL if cheapest else SMOOTH)
     # What is a kink for the states is a jump for their derivatives.
     return Solver(problem, JUMPING if problem.sensitivities or system.switches.outputs else KINKED)

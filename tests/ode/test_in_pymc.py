@@ -76,7 +76,7 @@ def test_nuts_matches_the_cubic_quintic_posterior():
         x = CUBIC_QUINTIC(TIMES, FORCE, **{n: pm.Uniform(n, *ends) for n, ends in BOUNDS.items()})
         pm.Normal("x", x, setup["sigma"], observed=DATA["measured"])
         idata = pm.sample(
-            2000, chains=4, initvals=TRUE, init="adapt_diag", nuts_sampler="pymc", **QUIET
+            2000, chains=4, initvals=TRUE, init="adapt_full", nuts_sampler="pymc", **QUIET
         )
     exact = setup["results"]["Bayes"]
     assert_matches(idata, exact["mean"], exact["sd"], ess=1000)
