@@ -30,6 +30,8 @@ with pm.Model(coords={"time": times}) as model:
 
 print(az.summary(idata, kind="stats"))
 found = pf.evidence(idata)
-print(f"log evidence {found.log_evidence:.2f} ± {found.se:.2f}, {found.n_simulations:,} simulations")
+print(
+    f"log evidence {found.log_evidence:.2f} ± {found.se:.2f}, {found.n_simulations:,} simulations"
+)
 pf.plot_fit(idata, model).savefig("demo.png")
 print("Saved demo.png")

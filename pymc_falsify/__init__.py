@@ -1,12 +1,43 @@
-"""Model falsification inside PyMC."""
+"""Model falsification inside PyMC: which models the data cannot reject, and what they predict."""
 
-from pymc_falsify.external import *  # noqa: F403
-from pymc_falsify.falsifiers import *  # noqa: F403
-from pymc_falsify.io import *  # noqa: F403
-from pymc_falsify.ode import *  # noqa: F403
-from pymc_falsify.sampling import *  # noqa: F403
-from pymc_falsify.analysis import *  # noqa: F403
-from pymc_falsify.threads import use_cores
+from pymc_falsify.analysis import (
+    bands,
+    compare,
+    compare_path,
+    compare_posteriors,
+    falsified_by,
+    kernel_regression,
+    leave_one_out,
+    plot_class_probabilities,
+    plot_fit,
+    plot_progress,
+    plot_residuals,
+    plot_survivors,
+    predict,
+    prediction_bounds,
+    start_from,
+    survivors,
+)
+from pymc_falsify.external import External
+from pymc_falsify.falsifiers import (
+    NMSE,
+    ErrorBH,
+    ErrorSidak,
+    Falsifier,
+    Likelihood,
+    LikelihoodBH,
+    LikelihoodSidak,
+    Residuals,
+    Unfalsified,
+    combine_errors,
+    natural_frequencies,
+    of_measured,
+    of_predicted,
+    peak_frequencies,
+    power_spectrum,
+)
+from pymc_falsify.io import read_ground_motion
+from pymc_falsify.ode import ODE, Signal
 from pymc_falsify.results import (
     Evidence,
     ModelFalsified,
@@ -15,3 +46,56 @@ from pymc_falsify.results import (
     evidence_path,
     run_history,
 )
+from pymc_falsify.sampling import SMC, batched, falsify, sample, sample_classes, sample_rejection
+from pymc_falsify.threads import use_cores
+
+__all__ = [
+    "NMSE",
+    "ODE",
+    "SMC",
+    "ErrorBH",
+    "ErrorSidak",
+    "Evidence",
+    "External",
+    "Falsifier",
+    "Likelihood",
+    "LikelihoodBH",
+    "LikelihoodSidak",
+    "ModelFalsified",
+    "NotConverged",
+    "Residuals",
+    "Signal",
+    "Unfalsified",
+    "bands",
+    "batched",
+    "combine_errors",
+    "compare",
+    "compare_path",
+    "compare_posteriors",
+    "evidence",
+    "evidence_path",
+    "falsified_by",
+    "falsify",
+    "kernel_regression",
+    "leave_one_out",
+    "natural_frequencies",
+    "of_measured",
+    "of_predicted",
+    "peak_frequencies",
+    "plot_class_probabilities",
+    "plot_fit",
+    "plot_progress",
+    "plot_residuals",
+    "plot_survivors",
+    "power_spectrum",
+    "predict",
+    "prediction_bounds",
+    "read_ground_motion",
+    "run_history",
+    "sample",
+    "sample_classes",
+    "sample_rejection",
+    "start_from",
+    "survivors",
+    "use_cores",
+]

@@ -193,7 +193,9 @@ def _vectorized(
         # Turns loops over the batch into single calls where PyTensor knows how. The
         # excluded rewrites look for a C BLAS, and warn if there is none.
         rewrite_graph(
-            graph, include=("ShapeOpt", "canonicalize", "specialize"), exclude=("BlasOpt", "cxx_only")
+            graph,
+            include=("ShapeOpt", "canonicalize", "specialize"),
+            exclude=("BlasOpt", "cxx_only"),
         )
     dfs_rewriter(_unwrap, ignore_newtrees=False).rewrite(graph)
     MergeOptimizer().rewrite(graph)

@@ -40,7 +40,9 @@ def evaluate_draws(
     inputs = {variable: variable.type(variable.name) for variable in variables}
     data = {rv: rv.type.filter_variable(model.rvs_to_values[rv]) for rv in observed}  # type: ignore[union-attr]
     replaced = graph_replace(list(expressions), inputs | data, strict=False)
-    copies = clone_get_equiv(list(graph_inputs(replaced)), replaced, copy_inputs=False, copy_orphans=False)
+    copies = clone_get_equiv(
+        list(graph_inputs(replaced)), replaced, copy_inputs=False, copy_orphans=False
+    )
     outputs = [copies[expression] for expression in replaced]
     forward = []
     for node in list(applys_between([], outputs)):

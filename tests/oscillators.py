@@ -2,9 +2,9 @@
 
 import numpy as np
 import pymc as pm
+from locations import REFERENCE, reference
 
 import pymc_falsify as pf
-from locations import REFERENCE, reference
 
 CUBIC_QUINTIC, SECOND_PAPER = reference("cubic_quintic"), reference("abc_smc")
 NAMES = ["m", "c", "k", "k3", "k5"]

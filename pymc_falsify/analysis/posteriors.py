@@ -103,7 +103,8 @@ def compare_posteriors(
 
 def _scalars(posterior: xr.Dataset, var_names: Sequence[str] | None) -> dict[str, Array]:
     scalars = {}
-    for name in [var_names] if isinstance(var_names, str) else var_names or list(posterior):
+    names = [var_names] if isinstance(var_names, str) else var_names
+    for name in names or map(str, posterior):
         if name not in posterior:
             raise ValueError(f"A result has no variable {name!r}, only {list(posterior)}.")
         array = posterior[name].transpose(..., "chain", "draw")
@@ -128,5 +129,5 @@ def _overlap(first: Array, second: Array) -> float:
 def _simulations(idata: xr.DataTree) -> float:
     if results.is_result(idata):
         return results.evidence(idata).n_simulations
-    groups = [idata.children.get(name, {}) for name in ("warmup_sample_stats", "sample_stats")]
+    groups = [group for name, group in idata.children.items() if name.endswith("sample_stats")]
     return sum(int(group["n_steps"].sum()) for group in groups if "n_steps" in group) or np.nan

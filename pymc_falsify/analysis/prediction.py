@@ -176,7 +176,7 @@ def _recall_runs(idata: xr.DataTree, expression: TensorVariable) -> None:
     """Hand each costly simulator the runs that the result has stored for it."""
     if "simulations" not in idata.children:
         return
-    runs = idata["simulations"]
+    runs = idata["simulations"].to_dataset()
     for node in applys_between([], [expression]):
         if isinstance(node.op, ForwardOp) and node.op.costly:
             for name, values in runs.data_vars.items():

@@ -60,7 +60,9 @@ class Checkpoint:
             "state": _encode(state, arrays),
         }
         # One array per type: a state has thousands of small ones.
-        packed = {dtype: np.frombuffer(data, dtype) for dtype, data in arrays.items()}
+        packed: dict[str, Any] = {
+            dtype: np.frombuffer(data, dtype) for dtype, data in arrays.items()
+        }
         scratch = self._path.with_name(f"{self._path.name}.partial")
         with scratch.open("wb") as file:
             np.savez(file, content=np.frombuffer(json.dumps(content).encode(), np.uint8), **packed)

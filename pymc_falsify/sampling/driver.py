@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from functools import cache
+from numbers import Real
 from typing import Any, Literal
 
 import numpy as np
@@ -35,7 +36,7 @@ def make_settings(
 
 
 def require_count(name: str, value: Any, least: int, most: float) -> None:
-    if not isinstance(value, int | float | np.number) or not least <= value <= most or value % 1:
+    if not isinstance(value, Real) or not least <= float(value) <= most or float(value) % 1:
         raise ValueError(f"{name} must be a whole number from {least} to {most:,}, not {value!r}.")
 
 
@@ -100,11 +101,12 @@ def _record(
     record = report.new_record(target, state.tally, verdict, method)
     if estimate is not None and len(target.terms) == 1:
         rule, path = target.terms[0].rule, state.path
-        looser = (path.settings, path.log_evidences, path.errors) if path else ([], [], [])
-        columns = (
-            [own, *rest] for own, rest in zip((rule.setting, *estimate), looser, strict=True)
-        )
-        record.path = report.path_table(rule, *columns)
+        settings, logs, errors = [rule.setting], [estimate[0]], [estimate[1]]
+        if path is not None:
+            settings += list(path.settings)
+            logs += path.log_evidences
+            errors += path.errors
+        record.path = report.path_table(rule, settings, logs, errors)
 
     running = [] if state.search.outcome else [state.search.stages]
     stages = [(i, stage) for i, search in enumerate(state.searches + running) for stage in search]

@@ -70,7 +70,7 @@ class Engine:
     def step(self) -> None:
         """Raises `Unfinished` if the run cannot go on. The state is then no longer usable."""
         getattr(self, f"_step_{self.state.phase}")()
-        self.state.random_state = self.lab.rng.bit_generator.state
+        self.state.random_state = dict(self.lab.rng.bit_generator.state)
 
     def measure_again(self, draws: int) -> None:
         """Forget a finished run's draws, and start on an independent set by the same means."""

@@ -28,7 +28,7 @@ class SMC(SMC_KERNEL):
     here limits the search and each chain separately.
     """
 
-    stats_dtypes_shapes: ClassVar = {
+    stats_dtypes_shapes: ClassVar[dict[str, Any]] = {
         field.name: (float, []) for field in fields(results.ChainStats)
     }
 

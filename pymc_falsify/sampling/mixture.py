@@ -262,7 +262,8 @@ def _maximise(
 ) -> tuple[Array, Array, Array, Array]:
     dimension = len(whitened)
     if len(memberships) == 1 and dimension >= _MANY_DIMENSIONS:
-        return np.ones(1), np.zeros((1, dimension)), *np.eye(dimension)[None, None].repeat(2, 0)
+        identity = np.eye(dimension)[None]
+        return np.ones(1), np.zeros((1, dimension)), identity, identity
     pull = np.ones_like(memberships)
     for iteration in range(iterations if len(memberships) > 1 else 2):
         mass = memberships * weights

@@ -80,7 +80,9 @@ def looser_settings(target: Target, thresholds: object) -> list[float]:
     for setting in settings:
         rule.at(setting)  # refuses a value that is out of range
     settings = settings[~np.isclose(settings, rule.setting, rtol=1e-12, atol=0)]
-    looser = rule.thresholds(settings, observed) >= target.goals[0] if len(settings) else []
+    if not len(settings):
+        return []
+    looser = rule.thresholds(settings, observed) >= target.goals[0]
     if not automatic and not np.all(looser):
         raise ValueError(
             f"thresholds {settings[~looser].tolist()} are stricter than the falsifier's own "

@@ -63,7 +63,9 @@ def raise_beta(log_weights: Array, beta: float) -> float:
     return beta + float(np.exp(high))
 
 
-def has_stalled(stages: list[Stage], columns: Array, goals: Array, window: float, share: float) -> bool:
+def has_stalled(
+    stages: list[Stage], columns: Array, goals: Array, window: float, share: float
+) -> bool:
     """Whether the cuts are closing in on a floor above their goals.
 
     Near an optimum, each `window` of log mass given up buys less than the last. On a gentle slope

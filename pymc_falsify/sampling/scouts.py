@@ -58,7 +58,7 @@ class Scouts:
             limits.append(np.where(np.isfinite(target.space.log_prior(beyond)), sign * np.inf, end))
         n, size = len(points), len(columns)
         costs, damping, curvatures = np.full(n, np.inf), np.full(n, 0.1), np.zeros((n, size, size))
-        return cls(points, costs, damping, curvatures, np.zeros(n), spread, *limits)
+        return cls(points, costs, damping, curvatures, np.zeros(n), spread, limits[0], limits[1])
 
     @property
     def is_done(self) -> bool:

@@ -90,7 +90,9 @@ class Search:
             self.visits, self.stride = self.visits[::-2][::-1], 2 * self.stride
         # Far from the end, the scouts' anchors lead the way, and even mixing buys little.
         early = self.scouts and self.islands == 1 and 0 < self.level.beta < 0.03
-        if self.memory.mean() <= self.memory_goal or self.sweeps >= self.max_sweeps / (1 + bool(early)):
+        if self.memory.mean() <= self.memory_goal or self.sweeps >= self.max_sweeps / (
+            1 + bool(early)
+        ):
             self._advance(lab)
 
     def anchors(self, points: Array, lab: Lab) -> list[Anchor]:

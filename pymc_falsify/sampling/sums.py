@@ -40,8 +40,8 @@ class WeightSums:
         """Give `discrepancies` only for an indicator, whose evidence is a count."""
         self.n_drawn += len(log_weights)
         self.n_survivors += int(np.isfinite(log_weights).sum())
-        self.log_total = np.logaddexp(self.log_total, log_sum(log_weights))
-        self.log_squares = np.logaddexp(self.log_squares, log_sum(2 * log_weights))
+        self.log_total = float(np.logaddexp(self.log_total, log_sum(log_weights)))
+        self.log_squares = float(np.logaddexp(self.log_squares, log_sum(2 * log_weights)))
         self.log_largest = max(self.log_largest, log_weights.max())
         if discrepancies is not None:
             counts = np.array([(discrepancies <= limit).sum() for limit in self.thresholds])

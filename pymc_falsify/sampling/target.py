@@ -163,7 +163,9 @@ class Target:
         function = self._compile(expressions, given=self._kept)
         given = self._kept_outputs(particles)
         points = self.space.split(particles.points)
-        return function(np.zeros(len(particles)), *points, *given, accuracy, np.random.default_rng(0))
+        return function(
+            np.zeros(len(particles)), *points, *given, accuracy, np.random.default_rng(0)
+        )
 
     def remember(self, particles: Particles, accuracy: float) -> list[tuple[Apply, Array, Array]]:
         """Hand the costly simulators their runs for `particles`, and return those runs."""

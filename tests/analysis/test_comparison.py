@@ -2,10 +2,10 @@ import numpy as np
 import pymc as pm
 import pytest
 import xarray as xr
-
-import pymc_falsify as pf
 from known_problems import sidak
 from small_models import LINE, TIMES, polynomial, run
+
+import pymc_falsify as pf
 
 
 def within(width):

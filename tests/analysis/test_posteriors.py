@@ -10,12 +10,12 @@ import numpy as np
 import pymc as pm
 import pytest
 import xarray as xr
-from scipy import stats
-
-import pymc_falsify as pf
 from locations import ROOT, shared
 from oscillators import CUBIC_QUINTIC, NAMES, cubic_quintic
+from scipy import stats
 from small_models import LINE, polynomial, run
+
+import pymc_falsify as pf
 
 
 def normal_draws(mean, sd, seed):
@@ -24,7 +24,11 @@ def normal_draws(mean, sd, seed):
 
 
 def test_shift_ratio_and_overlap_match_their_closed_forms():
-    found = {"base": normal_draws(0, 2, 0), "moved": normal_draws(2, 2, 1), "far": normal_draws(50, 1, 2)}
+    found = {
+        "base": normal_draws(0, 2, 0),
+        "moved": normal_draws(2, 2, 1),
+        "far": normal_draws(50, 1, 2),
+    }
     table = pf.compare_posteriors(found, "base").droplevel("parameter")
     np.testing.assert_allclose(table["shift"][:2], [0, 1], atol=0.04)
     np.testing.assert_allclose(table["sd_ratio"], [1, 1, 0.5], atol=0.03)
@@ -43,12 +47,18 @@ def test_arviz_summarises_plots_and_checks_a_result():
     idata = run(model, draws=200)
     with model:
         idata.update(pm.sample_prior_predictive(50, random_seed=0))
-        pm.sample_posterior_predictive(idata, extend_inferencedata=True, progressbar=False, random_seed=0)
+        pm.sample_posterior_predictive(
+            idata, extend_inferencedata=True, progressbar=False, random_seed=0
+        )
     assert az.summary(idata)["r_hat"].astype(float).max() < 1.02
-    np.testing.assert_allclose(idata.posterior_predictive["y"].mean(["chain", "draw"]), LINE, atol=0.1)
+    np.testing.assert_allclose(
+        idata.posterior_predictive["y"].mean(["chain", "draw"]), LINE, atol=0.1
+    )
     for plot in (az.plot_dist, az.plot_forest, az.plot_pair, az.plot_ppc_dist):
         assert plot(idata).viz["figure"].item().axes
-    assert az.plot_ppc_dist(idata, group="prior_predictive", num_samples=10).viz["figure"].item().axes
+    assert (
+        az.plot_ppc_dist(idata, group="prior_predictive", num_samples=10).viz["figure"].item().axes
+    )
     plt.close("all")
 
 
@@ -116,7 +126,9 @@ def test_robertsons_rates_are_recovered_from_noisy_data():
 
     true, times = {"k1": 0.04, "k2": 3e7, "k3": 1e4}, np.logspace(-4, 5, 30)
     rates = type("Rates", (), true)
-    exact = solve_ivp(kinetics, (0, 1e5), [1, 0, 0], "Radau", times, args=[rates], rtol=1e-9, atol=1e-16).y.T
+    exact = solve_ivp(
+        kinetics, (0, 1e5), [1, 0, 0], "Radau", times, args=[rates], rtol=1e-9, atol=1e-16
+    ).y.T
     sigma = 0.02 * exact.max(axis=0)
     measured = exact + sigma * np.random.default_rng(0).normal(size=exact.shape)
     ode = pf.ODE(kinetics, params=list(true), y0=[1, 0, 0])

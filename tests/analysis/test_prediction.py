@@ -1,12 +1,12 @@
 import numpy as np
 import pymc as pm
 import pytest
-from scipy import integrate, special, stats
-
-import pymc_falsify as pf
 from known_problems import sidak
 from oscillators import FORCED, NAMES, cubic_quintic
+from scipy import integrate, special, stats
 from small_models import run
+
+import pymc_falsify as pf
 
 REACH = 0.3 * sidak(1)
 
@@ -48,21 +48,27 @@ def test_classes_are_averaged_by_their_probabilities(classes):
     models, idatas = classes
     summary = pf.bands(pf.predict(idatas, "x", models), prob=0.5)
     total = sum(integral(np.ones_like, mean) for mean in (-1, 2))
-    assert summary["mean"] == pytest.approx(sum(integral(lambda x: x, m) for m in (-1, 2)) / total, abs=0.03)
+    assert summary["mean"] == pytest.approx(
+        sum(integral(lambda x: x, m) for m in (-1, 2)) / total, abs=0.03
+    )
     below = sum(stats.norm.cdf(summary["lower"], m) - stats.norm.cdf(1 - REACH, m) for m in (-1, 2))
     assert below / total == pytest.approx(0.25, abs=0.04)
-    np.testing.assert_allclose([summary["minimum"], summary["maximum"]], [1 - REACH, 1 + REACH], atol=0.01)
+    np.testing.assert_allclose(
+        [summary["minimum"], summary["maximum"]], [1 - REACH, 1 + REACH], atol=0.01
+    )
 
 
 def test_a_variable_without_draws_is_named(classes):
-    with pm.Model(), pytest.raises(ValueError, match="no draws of.*other"):
+    with pm.Model(), pytest.raises(ValueError, match=r"no draws of.*other"):
         pf.predict(classes[1]["low"], 2 * pm.Normal("other"))
 
 
 def test_bands_refuse_draws_that_diverge(classes):
     models, idatas = classes
     with pytest.raises(ValueError, match="predict NaN"):
-        pf.bands(pf.predict(idatas["low"], lambda model: pm.math.log(model["x"] - 1), models["low"]))
+        pf.bands(
+            pf.predict(idatas["low"], lambda model: pm.math.log(model["x"] - 1), models["low"])
+        )
 
 
 @pytest.mark.parametrize("weighted", [False, True])
@@ -80,7 +86,10 @@ def test_kernel_regression_across_classes_has_an_error_bar_that_holds(classes):
     expected /= sum(integral(kernel, m) for m in (-1, 2))
     scores = []
     for seed in range(12):
-        idatas = {n: pf.sample_rejection(3000, model=m, random_seed=[seed, len(n)]) for n, m in models.items()}
+        idatas = {
+            n: pf.sample_rejection(3000, model=m, random_seed=[seed, len(n)])
+            for n, m in models.items()
+        }
         found = pf.kernel_regression(idatas, "x", models)
         scores.append(float((found["mean"] - expected) / found["se"]))
     assert 0.001 < stats.chi2.cdf(np.square(scores).sum(), 12) < 0.999

@@ -2,15 +2,18 @@
 
 import numpy as np
 import pytest
+from known_problems import INDEX_MEANS, INDEX_PRIOR, PROBLEMS, normal_mass, sidak
 
 import pymc_falsify as pf
-from known_problems import INDEX_MEANS, INDEX_PRIOR, PROBLEMS, normal_mass, sidak
 
 COSTLY = [name for name in PROBLEMS if "50" in name or "tilted" in name]
 INDEX_MASS = INDEX_PRIOR * normal_mass(1 - INDEX_MEANS, 0.01 * sidak(1))
 MODE_WEIGHTS = {
     "two modes": (lambda posterior: (posterior["x"] > 0).mean(), 0.9),
-    "discrete index": (lambda posterior: (posterior["k"] == 2).mean(), INDEX_MASS[2] / INDEX_MASS.sum()),
+    "discrete index": (
+        lambda posterior: (posterior["k"] == 2).mean(),
+        INDEX_MASS[2] / INDEX_MASS.sum(),
+    ),
 }
 
 

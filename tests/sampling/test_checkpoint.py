@@ -9,10 +9,10 @@ import numpy as np
 import pymc as pm
 import pytest
 import xarray as xr
-
-import pymc_falsify as pf
 from locations import ROOT
 from small_models import LINE, TIMES, assert_evidence, polynomial, run
+
+import pymc_falsify as pf
 
 SMALL = {"draws": 50, "particles": 100}
 
@@ -73,7 +73,9 @@ def test_no_run_is_paid_for_twice(tmp_path):
     assert len(fn.calls) == len(set(fn.calls)) == pf.evidence(idata).n_simulations
     idata.to_netcdf(tmp_path / "result.nc")
     with xr.open_datatree(tmp_path / "result.nc") as loaded:
-        np.testing.assert_array_equal(pf.predict(loaded, "curve", outside(fn)), idata.posterior["curve"])
+        np.testing.assert_array_equal(
+            pf.predict(loaded, "curve", outside(fn)), idata.posterior["curve"]
+        )
     assert len(fn.calls) == pf.evidence(idata).n_simulations
     posterior = idata.posterior
     np.testing.assert_allclose(posterior["curve"][..., -1], posterior["a"] + posterior["b"])

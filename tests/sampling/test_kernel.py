@@ -1,11 +1,11 @@
 import numpy as np
 import pymc as pm
 import pytest
-
-import pymc_falsify as pf
 from known_problems import discrete_index, simplex_and_hierarchy, two_modes
 from oscillators import CUBIC_QUINTIC, cubic_quintic
 from small_models import assert_evidence, polynomial, run
+
+import pymc_falsify as pf
 
 
 def smc(model, **options):

@@ -4,11 +4,11 @@ import numpy as np
 import pymc as pm
 import pytensor.tensor as pt
 import pytest
+from known_problems import normal_mass, sidak
 from scipy import integrate, special, stats
+from small_models import assert_evidence, polynomial, run
 
 import pymc_falsify as pf
-from known_problems import normal_mass, sidak
-from small_models import assert_evidence, polynomial, run
 
 RULE = pf.ErrorSidak(0.05, 0.95)
 REACH = 0.05 * sidak(1)
@@ -32,7 +32,6 @@ class HalfT:
         (lambda: pm.Normal("x", initval=50.0), stats.norm()),
         (lambda: pm.NormalMixture("x", [0.5, 0.5], [0, 0], [1, 1]), stats.norm()),
     ],
-    ids="beta lognormal cauchy truncated-normal truncated truncated-by-rejection circular initval mixture".split(),
 )
 def test_evidence_is_the_prior_mass_that_survives(prior, law):
     with pm.Model() as model:
@@ -68,7 +67,9 @@ def test_an_index_into_a_prior_never_goes_out_of_range():
 def test_invalid_parameters_affect_no_other_particle():
     with pm.Model() as model:
         pm.Normal("y", 0, pm.Normal("sigma", 0.3, 1), observed=[0.5, -1.0])
-    mass = integrate.quad(lambda s: stats.norm.pdf(s, 0.3) * stats.norm.pdf([0.5, 1], 0, s).prod(), 0, 9)
+    mass = integrate.quad(
+        lambda s: stats.norm.pdf(s, 0.3) * stats.norm.pdf([0.5, 1], 0, s).prod(), 0, 9
+    )
     assert_evidence(run(model), np.log(mass[0]))
 
 
@@ -106,7 +107,9 @@ def test_data_dims_and_deterministics_reach_the_result():
         pm.set_data({"gain": [2.0, 4.0]})
         second = run(model)
     assert first.posterior["reading"].sizes == {"chain": 4, "draw": 1000, "sensor": 2}
-    np.testing.assert_allclose(first.posterior["reading"].sel(sensor="right"), 2 * first.posterior["x"])
+    np.testing.assert_allclose(
+        first.posterior["reading"].sel(sensor="right"), 2 * first.posterior["x"]
+    )
     np.testing.assert_array_equal(first.observed_data["y"].sel(sensor="right"), 2)
     np.testing.assert_array_equal(second.constant_data["gain"], [2, 4])
     assert second.posterior["x"].mean() == pytest.approx(0.5, abs=0.01)
@@ -170,7 +173,9 @@ def test_an_exact_likelihood_has_its_bayesian_evidence():
 def test_logistic_regression_has_its_bayesian_evidence():
     with pm.Model() as model:
         pm.Bernoulli("y", logit_p=pm.Normal("x", 0, 30), observed=[1, 1, 0])
-    mass = integrate.quad(lambda x: stats.norm.pdf(x, 0, 30) * special.expit([x, x, -x]).prod(), -40, 40)
+    mass = integrate.quad(
+        lambda x: stats.norm.pdf(x, 0, 30) * special.expit([x, x, -x]).prod(), -40, 40
+    )
     assert_evidence(run(model), np.log(mass[0]))
 
 
@@ -192,7 +197,16 @@ def test_a_model_that_cannot_be_sampled_is_refused_by_name(build, message):
 
 @pytest.mark.parametrize(
     "options",
-    [{"draws": 0}, {"chains": 1.5}, {"particles": 3}, {"cores": 0}, {"max_simulations": -1}, {"unsolved": "skip"}, {"draws": 10**9}, {"thresholds": [0.5]}],
+    [
+        {"draws": 0},
+        {"chains": 1.5},
+        {"particles": 3},
+        {"cores": 0},
+        {"max_simulations": -1},
+        {"unsolved": "skip"},
+        {"draws": 10**9},
+        {"thresholds": [0.5]},
+    ],
 )
 def test_a_bad_option_is_refused_by_name(options):
     with pytest.raises(ValueError, match=next(iter(options))):

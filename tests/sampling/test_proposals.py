@@ -26,7 +26,11 @@ def fitted(shape, rng):
 @pytest.mark.parametrize(
     ("shape", "bent_by", "density"),
     [
-        (banana, "shears", lambda x: stats.norm.pdf(x[:, 0]) * stats.norm.pdf(x[:, 1], x[:, 0] ** 2, 0.05)),
+        (
+            banana,
+            "shears",
+            lambda x: stats.norm.pdf(x[:, 0]) * stats.norm.pdf(x[:, 1], x[:, 0] ** 2, 0.05),
+        ),
         (cube, "warps", lambda x: ((x > 0) & (x < 1)).all(axis=1)),
     ],
 )

@@ -3,10 +3,10 @@
 import numpy as np
 import pymc as pm
 import pytest
-
-import pymc_falsify as pf
 from locations import reference
 from oscillators import CUBIC_QUINTIC, NAMES, SECOND_PAPER, cubic_quintic, duffing, rule_named
+
+import pymc_falsify as pf
 
 TOY = reference("toy")
 slow = pytest.mark.slow
@@ -62,7 +62,9 @@ def test_toy_problem_matches_quadrature_through_sample_smc(case):
     check_toy(with_kernel(toy(case), 0), case)
 
 
-@pytest.mark.parametrize("case", [c for c in toy_cases(False) if c.id.startswith(("ES", "k_EB", "Bayes"))])
+@pytest.mark.parametrize(
+    "case", [c for c in toy_cases(False) if c.id.startswith(("ES", "k_EB", "Bayes"))]
+)
 def test_stock_smc_accepts_the_same_model(case):
     idata = pm.sample_smc(model=toy(case), random_seed=0, progressbar=False, chains=2, cores=1)
     assert abs(idata.posterior["theta"].mean() - case["mean"]) <= 0.5 * np.sqrt(case["variance"])
@@ -83,7 +85,9 @@ def test_cubic_quintic_matches_the_reference(term, sampler, seed):
     found = pf.evidence(idata)
     assert found.se <= 0.03
     assert found.n_simulations <= 300_000
-    assert abs(found.log_evidence - expected["log_evidence"]) <= 4 * np.hypot(found.se, expected["se"])
+    assert abs(found.log_evidence - expected["log_evidence"]) <= 4 * np.hypot(
+        found.se, expected["se"]
+    )
     for name in NAMES:
         draws, sd = idata.posterior[name], expected["sd"][name]
         assert abs(draws.mean() - expected["mean"][name]) <= 0.15 * sd

@@ -1,11 +1,11 @@
 import numpy as np
 import pymc as pm
 import pytest
+from known_problems import kernel_beside_a_likelihood, needle, normal_mass, sidak
 from scipy import stats
+from small_models import assert_evidence, polynomial, run
 
 import pymc_falsify as pf
-from known_problems import kernel_beside_a_likelihood, needle, normal_mass, sidak
-from small_models import assert_evidence, polynomial, run
 
 
 def test_the_error_is_binomial():

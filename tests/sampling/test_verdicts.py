@@ -10,13 +10,13 @@ import pymc as pm
 import pytensor.tensor as pt
 import pytest
 import xarray as xr
-from scipy import optimize
-
-import pymc_falsify as pf
 from known_problems import needle, normal_mass, sidak
 from locations import ROOT
-from pymc_falsify import results
+from scipy import optimize
 from small_models import LINE, assert_evidence, polynomial, run
+
+import pymc_falsify as pf
+from pymc_falsify import results
 
 
 def outcome(error, model, **options):
@@ -31,7 +31,9 @@ def test_a_falsified_class_reports_its_closest_model():
     error = outcome(pf.ModelFalsified, polynomial(0, rule))
     half_range, bound = np.ptp(LINE) / 2, 0.05 * sidak(12)
     misses = error.result["misses"].isel(candidate=0)
-    assert error.result["closest"]["coefficients"][0] == pytest.approx(LINE.min() + half_range, 1e-2)
+    assert error.result["closest"]["coefficients"][0] == pytest.approx(
+        LINE.min() + half_range, 1e-2
+    )
     assert misses["widening"] == pytest.approx(half_range / bound, 1e-2)
     assert abs(misses["y_excess"]).max() == pytest.approx(half_range - bound, 1e-2)
     assert misses["y_excess"].dims == ("time",)
@@ -80,7 +82,9 @@ def test_a_simulator_too_noisy_for_its_falsifier_is_not_called_falsified():
         return x + rng.normal(size=size)
 
     with pm.Model() as model:
-        pm.Simulator("y", simulator, pm.Normal("x"), distance=pf.ErrorSidak(0.1), observed=np.zeros(30))
+        pm.Simulator(
+            "y", simulator, pm.Normal("x"), distance=pf.ErrorSidak(0.1), observed=np.zeros(30)
+        )
     assert "noise" in str(outcome(pf.NotConverged, model))
 
 
@@ -132,7 +136,9 @@ def test_evidence_against_phi_comes_from_one_run():
 
 RESULTS = {
     "sample": lambda: run(polynomial(1), thresholds="auto"),
-    "kernel": lambda: pm.sample_smc(200, pf.SMC, model=polynomial(1), chains=2, cores=1, progressbar=False),
+    "kernel": lambda: pm.sample_smc(
+        200, pf.SMC, model=polynomial(1), chains=2, cores=1, progressbar=False
+    ),
     "rejection": lambda: pf.sample_rejection(20_000, model=polynomial(1), random_seed=0),
     "empty rejection": lambda: pf.sample_rejection(100, model=polynomial(0), random_seed=0),
     "falsified": lambda: outcome(pf.ModelFalsified, polynomial(0)).result,

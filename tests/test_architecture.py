@@ -1,0 +1,51 @@
+import ast
+import subprocess
+import sys
+
+import pytest
+from locations import ROOT
+
+SHARED = {"contracts", "results", "batching", "draws", "threads"}
+LAYERS = {"falsifiers", "ode", "external", "sampling"}
+
+
+def imports(path):
+    for node in ast.walk(ast.parse(path.read_text())):
+        if isinstance(node, ast.ImportFrom):
+            assert node.level == 0, f"{path} has a relative import"
+            yield from (f"{node.module}.{alias.name}" for alias in node.names)
+        elif isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+
+
+def own_imports(paths):
+    assert paths
+    names = {name for path in paths for name in imports(path)}
+    return {name.split(".")[1] for name in names if name.startswith("pymc_falsify.")}
+
+
+@pytest.mark.parametrize("layer", sorted(LAYERS))
+def test_layers_import_only_what_is_shared(layer):
+    assert own_imports(list((ROOT / "pymc_falsify" / layer).glob("*.py"))) <= SHARED | {layer}
+
+
+def test_shared_modules_import_no_layer():
+    assert own_imports([ROOT / "pymc_falsify" / f"{name}.py" for name in SHARED]) <= SHARED
+
+
+def test_models_use_only_the_public_api():
+    import pymc_falsify
+
+    assert own_imports(list((ROOT / "models").glob("*.py"))) <= {*pymc_falsify.__all__, "models"}
+
+
+def test_one_file_knows_pymcs_smc_interface():
+    paths = (ROOT / "pymc_falsify").rglob("*.py")
+    users = [path.name for path in paths if any(n.startswith("pymc.smc") for n in imports(path))]
+    assert users == ["kernel.py"]
+
+
+def test_importing_the_package_loads_nothing_heavy():
+    heavy = {"numba", "matplotlib", "arviz", "dask", "scipy.stats"}
+    code = f"import sys, pymc_falsify; print(sorted({heavy} & set(sys.modules)))"
+    assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "[]"
