@@ -22,15 +22,15 @@ def rank_fractions(count: Graph) -> Graph:
     return pt.arange(1, count + 1) / count
 
 
-def ranks(residuals: Residuals) -> Graph:
-    """The rank of each p-value, from 1 for the smallest."""
+def by_rank(residuals: Residuals, values: Graph) -> Graph:
+    """One of `values` for each residual: the first for the smallest p-value, and so on."""
 
-    def rank(scores: Array) -> tuple[Array]:
-        places = np.empty(scores.shape, int)
-        np.put_along_axis(places, np.argsort(-scores), np.arange(1, scores.shape[-1] + 1), -1)
-        return (places,)
+    def deal(scores: Array, values: Array) -> tuple[Array]:
+        dealt = np.empty(scores.shape)
+        np.put_along_axis(dealt, np.argsort(-scores), values, -1)
+        return (dealt,)
 
-    return Computed(rank, [residuals.extremeness.type.shape])(residuals.extremeness)
+    return Computed(deal, [residuals.extremeness.type.shape])(residuals.extremeness, values)
 
 
 def largest_by_rank(residuals: Residuals) -> Graph:

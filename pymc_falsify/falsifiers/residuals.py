@@ -66,7 +66,9 @@ class Residuals:
     def spread(self, values: Graph) -> Graph:
         """The reverse of `select`, with zeros where a measurement is missing."""
         if self._index is not None:
-            values = pt.zeros(self.present.size)[self._index].set(values)
+            # Gathered, because PyTensor would scatter one model at a time.
+            present = self.present.ravel()
+            values = pt.switch(present, values[pt.maximum(present.cumsum() - 1, 0)], 0.0)
         return values if self.present.ndim == 1 else values.reshape(self.present.shape)
 
     def total(self, values: Graph) -> Graph:

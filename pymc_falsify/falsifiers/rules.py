@@ -16,7 +16,7 @@ import pytensor.tensor as pt
 from pymc_falsify.contracts import Array
 from pymc_falsify.falsifiers.falsifier import Falsifier
 from pymc_falsify.falsifiers.laws import Graph
-from pymc_falsify.falsifiers.ranks import largest_by_rank, rank_fractions, ranks, shared_shortfall
+from pymc_falsify.falsifiers.ranks import by_rank, largest_by_rank, rank_fractions, shared_shortfall
 from pymc_falsify.falsifiers.residuals import Residuals
 
 
@@ -60,15 +60,15 @@ class ErrorBH(Falsifier):
         return _sum_of_squares(residuals, np.float64(1 - self.phi) / residuals.count)
 
     def limits(self, residuals: Residuals) -> tuple[Graph, Graph]:
-        level = ranks(residuals) * (np.float64(1 - self.phi) / residuals.count)
+        level = by_rank(residuals, np.float64(1 - self.phi) * rank_fractions(residuals.count))
         return residuals.law.interval(residuals.spread(level))
 
     def outside(self, residuals: Residuals) -> tuple[Graph, Graph]:
         # By p-value, since finding every residual's interval would cost far more than the verdict.
         levels = np.float64(1 - self.phi) * rank_fractions(residuals.count)
-        law, places = residuals.law, ranks(residuals).astype("int64") - 1
+        law = residuals.law
         limits = pt.sqr(law.reach(levels)) if law.has_normal_scores else -pt.log(levels)
-        missed = residuals.extremeness > limits[places]
+        missed = residuals.extremeness > by_rank(residuals, limits)
         side = residuals.spread(pt.switch(missed, residuals.standardised, 0))
         return side < 0, side > 0
 
