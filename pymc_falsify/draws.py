@@ -1,6 +1,7 @@
 """Expressions of a model's variables over many draws, and the labelled arrays that hold them."""
 
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 import numpy as np
 import pymc as pm
@@ -101,14 +102,21 @@ def labelled(
 ) -> xr.Dataset:
     """Arrays named after the model's variables, with its `dims` and `coords`."""
     named_dims, labels = (model.named_vars_to_dims, model.coords) if model else ({}, {})
-    variables, coords = {}, {}
+    variables, sizes = {}, {}
     for name, array in arrays.items():
         given = dict(enumerate(named_dims.get(name, ())))
         own = range(np.ndim(array) - len(leading))
         dims = [*leading, *(given.get(axis) or f"{name}_dim_{axis}" for axis in own)]
-        for dim, size in zip(dims, np.shape(array), strict=True):
-            coords[dim] = np.arange(size) if labels.get(dim) is None else list(labels[dim])
+        sizes.update(zip(dims, np.shape(array), strict=True))
         variables[name] = (dims, array)
+    coords = {dim: _labels(labels.get(dim), size) for dim, size in sizes.items()}
     # Data may be named after their own dimension, as times often are.
     coords |= {name: variables.pop(name)[1] for name in list(variables) if name in coords}
     return xr.Dataset(variables, coords=coords)
+
+
+def _labels(given: Sequence[Any] | None, size: int) -> Any:
+    if given is None:
+        return np.arange(size)
+    # The tuples of a MultiIndex become text, which netCDF can store.
+    return [", ".join(map(str, label)) if isinstance(label, tuple) else label for label in given]

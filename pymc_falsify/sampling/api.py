@@ -77,6 +77,8 @@ def sample(
     NotConverged
         If the budget ends first, or the answer could not be trusted.
     """
+    if isinstance(draws, pm.Model):
+        raise TypeError("The first argument is the number of draws. Write sample(model=model).")
     budget = driver.check_budget(max_simulations)
     unsolved_is_falsified = driver.counts_as_falsified(unsolved)
     with use_cores(cores):
@@ -116,7 +118,8 @@ def sample_classes(models: Mapping[str, pm.Model], **sample_kwargs: Any) -> dict
         If a class does, since the others' probabilities would mean nothing without it. The other
         classes are sampled first, and the exception's `.results` holds them all.
     """
-    if not isinstance(models, Mapping) or not models:
+    given = list(models.values()) if isinstance(models, Mapping) else []
+    if not given or not all(isinstance(model, pm.Model) for model in given):
         raise ValueError("sample_classes takes a dict of at least one {name: pm.Model}.")
     options = {"thresholds": "auto", **sample_kwargs}
     seeds = np.random.default_rng(options.pop("random_seed", None)).integers(

@@ -15,7 +15,7 @@ from pymc_falsify.sampling.engine import Settings, State
 from pymc_falsify.sampling.importance import Importance, Round
 from pymc_falsify.sampling.lab import Tally
 from pymc_falsify.sampling.mixture import Anchor, Mixture
-from pymc_falsify.sampling.moves import Guide, Mover
+from pymc_falsify.sampling.moves import Mover, Proposer
 from pymc_falsify.sampling.particles import Level, Particles
 from pymc_falsify.sampling.path import EvidencePath
 from pymc_falsify.sampling.schedule import Stage
@@ -28,7 +28,7 @@ from pymc_falsify.sampling.warp import Warp
 FORMAT_VERSION = 1
 _N_PROBES = 8
 _STORED = (
-    *(Anchor, Guide, Importance, Level, Mixture, Mover, Particles, EvidencePath, Round),
+    *(Anchor, Proposer, Importance, Level, Mixture, Mover, Particles, EvidencePath, Round),
     *(Scouts, Search, Settings, Shear, Stage, State, Tally, Warp),
 )
 _CLASSES = {stored.__name__: stored for stored in _STORED}

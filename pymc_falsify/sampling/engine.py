@@ -93,6 +93,10 @@ class Engine:
             state.closest = self.target.closest([search.population, state.closest])
         if search.outcome is None:
             return
+        if search.outcome == "stalled" and search.scouts:
+            best = search.scouts.points[np.argsort(search.scouts.costs)[:16]]
+            optima = self.lab.run(best, self.target.space.log_prior(best))
+            state.closest = self.target.closest([optima, state.closest])
         state.searches.append(search.stages)
         state.trail += search.trail
         if search.outcome == "reached":
@@ -157,18 +161,21 @@ class Engine:
         return search.scouts is not None or not struggled
 
     def _after_stall(self) -> None:
-        state = self.state
-        assert state.search.population is not None
-        state.shortfalls.append(float(self.target.shortfall(state.search.population).min()))
-        *earlier, latest = state.shortfalls
+        """A class is falsified once the searches stall where the best model ever seen lies."""
+        state, search = self.state, self.state.search
+        assert search.population is not None and state.closest is not None
+        state.shortfalls.append(float(self.target.shortfall(search.population).min()))
+        best = float(self.target.shortfall(state.closest).min())
         if self.target.is_stochastic:
-            self._require_more_than_bad_luck(latest)
-        needed = 2 if state.search.scouts else 3
-        agreed = bool(earlier) and abs(latest - min(earlier)) <= 0.1 * latest
-        if not (agreed and len(state.shortfalls) >= needed) and not (
-            len(state.shortfalls) == MAX_SEARCHES and latest >= 0.9 * min(earlier)
-        ):
-            self._search_again("Each new search came closer to the data than the last.")
+            self._require_more_than_bad_luck(best)
+        agreeing = sum(shortfall <= 1.15 * best for shortfall in state.shortfalls)
+        confirmed = agreeing >= 2 and len(state.shortfalls) >= (2 if search.scouts else 3)
+        # On a rugged fit no two may agree. Then it is enough that the largest found nothing new.
+        exhausted = len(state.shortfalls) == MAX_SEARCHES and min(
+            state.shortfalls[:-2]
+        ) <= 1.15 * min(state.shortfalls)
+        if best <= 0 or not (confirmed or exhausted):
+            self._search_again("The searches stall in different places, and cannot be reconciled.")
             return
         self.lab.refuse_unsolved(state.tally.n_unfinished, among=0)
         state.falsified = True

@@ -7,12 +7,13 @@ sweep spends most on the kinds that have lately moved particles furthest per sim
 """
 
 from dataclasses import dataclass, field
+from typing import Self
 
 import numpy as np
 
 from pymc_falsify.contracts import Array
 from pymc_falsify.sampling.lab import Lab
-from pymc_falsify.sampling.mixture import Mixture
+from pymc_falsify.sampling.mixture import Anchor, Mixture
 from pymc_falsify.sampling.particles import Level, Particles
 from pymc_falsify.sampling.shear import flatten, unflatten
 
@@ -23,11 +24,24 @@ _LEAST_SHARE = 0.03
 
 
 @dataclass
-class Guide:
+class Proposer:
     """What a group of particles builds its proposals from."""
 
     mixture: Mixture
     archive: Array  # the particles as the level began, flattened by the mixture's shears
+
+    @classmethod
+    def fit(cls, points: Array, anchors: list[Anchor], rng: np.random.Generator) -> Self:
+        mixture = Mixture.fit(
+            points,
+            np.ones(len(points)),
+            rng,
+            broad_share=0.05,
+            iterations=8,
+            max_points=max(2000, 100 * points.shape[1]),
+            anchors=anchors,
+        )
+        return cls(mixture, flatten(points, mixture.shears))
 
 
 @dataclass
@@ -37,7 +51,9 @@ class Mover:
     moved: Array = field(default_factory=lambda: np.array([2.0] + [1.0] * (N_KINDS - 1)))
     spent: Array = field(default_factory=lambda: np.full(N_KINDS, 4.0))
 
-    def sweep(self, particles: Particles, level: Level, guides: list[Guide], lab: Lab) -> Array:
+    def sweep(
+        self, particles: Particles, level: Level, proposers: list[Proposer], lab: Lab
+    ) -> Array:
         """Offer each particle one move, in place. Returns how much of its start each forgot."""
         n, rng = len(particles), lab.rng
         merit = (self.moved / self.spent + 1e-9) ** 3
@@ -45,10 +61,10 @@ class Mover:
             N_KINDS, n, p=_LEAST_SHARE + (1 - N_KINDS * _LEAST_SHARE) * merit / merit.sum()
         )
         proposed, log_ratio, forgotten = np.empty_like(particles.points), np.empty(n), np.empty(n)
-        for index, guide in enumerate(guides):
-            rows = slice(index, None, len(guides))
+        for index, proposer in enumerate(proposers):
+            rows = slice(index, None, len(proposers))
             proposed[rows], log_ratio[rows], forgotten[rows] = _propose(
-                particles.points[rows], kinds[rows], guide, rng
+                particles.points[rows], kinds[rows], proposer, rng
             )
         log_prior = lab.target.space.log_prior(proposed)
         # The level's factor at a proposal must exceed this for it to be accepted.
@@ -70,7 +86,7 @@ class Mover:
 
 
 def _propose(
-    points: Array, kinds: Array, guide: Guide, rng: np.random.Generator
+    points: Array, kinds: Array, proposer: Proposer, rng: np.random.Generator
 ) -> tuple[Array, Array, Array]:
     """Proposals, log of the backward over the forward density, and 1 - their correlation."""
     n, dimension = points.shape
@@ -78,20 +94,20 @@ def _propose(
 
     fresh, local = kinds == FRESH, kinds > FEW_COORDINATES
     steps = LOCAL_STEPS[kinds[local] - FEW_COORDINATES - 1]
-    proposed[fresh] = guide.mixture.draw(fresh.sum(), rng)
-    proposed[local] = guide.mixture.perturb(points[local], steps, rng)
+    proposed[fresh] = proposer.mixture.draw(fresh.sum(), rng)
+    proposed[local] = proposer.mixture.perturb(points[local], steps, rng)
     forgotten[local] = 1 - np.sqrt(1 - steps**2)
     fitted = fresh | local
-    densities = guide.mixture.log_density(np.vstack([points[fitted], proposed[fitted]]))
+    densities = proposer.mixture.log_density(np.vstack([points[fitted], proposed[fitted]]))
     log_ratio[fitted] = np.subtract(*densities.reshape(2, -1))
 
     rest = np.flatnonzero(~fitted)
-    pairs = guide.archive[rng.integers(len(guide.archive), size=(2, len(rest)))]
+    pairs = proposer.archive[rng.integers(len(proposer.archive), size=(2, len(rest)))]
     few = kinds[rest] == FEW_COORDINATES
     changed = ~few[:, None] | (rng.random((len(rest), dimension)) < 1 / dimension)
     changed[np.arange(len(rest)), rng.integers(dimension, size=len(rest))] = True
     scale = np.where(few, 0.4, 0.01) ** rng.random(len(rest))
-    shears = guide.mixture.shears
+    shears = proposer.mixture.shears
     steps = scale[:, None] * changed * (pairs[0] - pairs[1])
     moved = unflatten(flatten(points[rest], shears) + steps, shears)
     proposed[rest] = np.where(steps.any(axis=1, keepdims=True), moved, points[rest])

@@ -35,6 +35,9 @@ class Particles:
     def join(cls, parts: Sequence[Self]) -> Self:
         return cls(*(np.concatenate([getattr(p, f.name) for p in parts]) for f in fields(cls)))
 
+    def copy(self) -> Self:
+        return self.join([self])
+
     def distinct(self) -> Self:
         """Each point once, in order of first appearance."""
         return self[np.sort(first_appearances(self.points)[0])]

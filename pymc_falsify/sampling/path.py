@@ -47,7 +47,10 @@ class EvidencePath:
                 met = [part[level.contains(part)] for part in trail]
                 seeds = Particles.join([seeds, Particles.join(met)[:size]])
             if not len(seeds):
-                self._record(-np.inf, 0.0)
+                # The search stopped a little short of the floor, so just below it is unknown.
+                floor, goal = self.stricter.scores[:, 0].min(), lab.target.goals[0]
+                unknown = level.cuts[0] > floor - 0.1 * (floor - goal)
+                self._record(*((np.nan, np.nan) if unknown else (-np.inf, 0.0)))
                 return
             self.importance = Importance(level, seeds, size / 2, size, prior_fraction=0.05)
         self.importance.step(lab)
@@ -67,15 +70,17 @@ def looser_settings(target: Target, thresholds: object) -> list[float]:
     """The user's `thresholds`, checked, without the falsifier's own."""
     if thresholds is None:
         return []
+    automatic = isinstance(thresholds, str)
+    if automatic and thresholds != "auto":
+        raise ValueError(f'thresholds must be numbers or "auto", not {thresholds!r}.')
     if len(target.terms) != 1:
-        if isinstance(thresholds, str):
+        if automatic:
             return []
         raise ValueError(
             f"thresholds needs a model with exactly one falsifier, and this has "
             f"{len(target.terms)}. Run each setting separately."
         )
     rule, observed = target.terms[0].rule, target.observed[0]
-    automatic = isinstance(thresholds, str) and thresholds == "auto"
     settings = rule.ladder() if automatic else np.unique(np.asarray(thresholds, dtype=float))
     for setting in settings:
         rule.at(setting)  # refuses a value that is out of range

@@ -93,11 +93,12 @@ def describe_misses(
         missed = np.nan_to_num(np.abs(excess[0]))
         if missed.any():
             worst = np.unravel_index(missed.argmax(), missed.shape)
-            sentence += (
-                f" It misses {np.count_nonzero(missed)} of the {np.count_nonzero(~np.isnan(data))} "
-                f"measurements of {name!r}, the worst at index {[int(i) for i in worst]} by "
-                f"{missed.max():.3g} beyond its bound."
+            which = (
+                f"{np.count_nonzero(missed)} of the {np.count_nonzero(~np.isnan(data))} "
+                f"measurements of {name!r}, the worst at index {[int(i) for i in worst]}"
             )
+            which = which if data.ndim else repr(name)
+            sentence += f" It misses {which} by {missed.max():.3g} beyond its bound."
     return order, misses, f"{sentence} See the result's `closest` and `misses` groups."
 
 

@@ -13,12 +13,11 @@ import numpy as np
 
 from pymc_falsify.contracts import Array
 from pymc_falsify.sampling.lab import Lab
-from pymc_falsify.sampling.mixture import Anchor, Mixture
-from pymc_falsify.sampling.moves import Guide, Mover
+from pymc_falsify.sampling.mixture import Anchor
+from pymc_falsify.sampling.moves import Mover, Proposer
 from pymc_falsify.sampling.particles import Level, Particles
 from pymc_falsify.sampling.schedule import Stage, has_stalled, lower_cuts, raise_beta
 from pymc_falsify.sampling.scouts import Scouts
-from pymc_falsify.sampling.shear import flatten
 from pymc_falsify.sampling.weights import effective_size, first_appearances, log_sum, resample
 
 PRIOR_BATCHES = 3
@@ -26,6 +25,8 @@ PARTICLES_PER_SCOUT = 12
 #: Batches to spend on finding anything finite in the prior, or anything below a plateau.
 PATIENCE = 60
 _MAX_VISITS = 8
+#: How far solver error may move the log evidence, on the way and at the end.
+_PASSING_SHIFT, _FINAL_SHIFT = 0.1, 0.005
 
 
 @dataclass
@@ -45,7 +46,7 @@ class Search:
     trail: list[Particles] = field(default_factory=list)
     scouts: Scouts | None = None
     population: Particles | None = None
-    guides: list[Guide] = field(default_factory=list)
+    proposers: list[Proposer] = field(default_factory=list)
     mover: Mover = field(default_factory=Mover)
     memory: Array = field(default_factory=lambda: np.zeros(1))
     sweeps: int = 0
@@ -77,22 +78,21 @@ class Search:
             self.visits.append(lab.run_prior(self.size))
             alive = sum(self.level.contains(batch).sum() for batch in self.visits)
             enough = len(self.visits) >= PRIOR_BATCHES and alive >= self.size / 2
-            if enough or len(self.visits) >= PATIENCE:
-                self._leave_prior(lab) if alive else self._end("barren")
+            if alive and (enough or len(self.visits) >= PATIENCE):
+                self._leave_prior(lab)
+            elif len(self.visits) >= PATIENCE:
+                self.outcome = "barren"
             return
-        self.memory = self.memory * (
-            1 - self.mover.sweep(self.population, self.level, self.guides, lab)
-        )
-        self.sweeps += 1
+        forgotten = self.mover.sweep(self.population, self.level, self.proposers, lab)
+        self.memory, self.sweeps = self.memory * (1 - forgotten), self.sweeps + 1
         if self.sweeps % self.stride == 0:
-            self.visits.append(self.population[np.arange(self.size)])
+            self.visits.append(self.population.copy())
         if len(self.visits) > _MAX_VISITS:
             self.visits, self.stride = self.visits[::-2][::-1], 2 * self.stride
         # Far from the end, the scouts' anchors lead the way, and even mixing buys little.
         early = self.scouts and self.islands == 1 and 0 < self.level.beta < 0.03
-        if self.memory.mean() <= self.memory_goal or self.sweeps >= self.max_sweeps / (
-            1 + bool(early)
-        ):
+        max_sweeps = self.max_sweeps / 2 if early else self.max_sweeps
+        if self.memory.mean() <= self.memory_goal or self.sweeps >= max_sweeps:
             self._advance(lab)
 
     def anchors(self, points: Array, lab: Lab) -> list[Anchor]:
@@ -101,52 +101,56 @@ class Search:
     def _leave_prior(self, lab: Lab) -> None:
         prior = Particles.join(self.visits)
         rare = effective_size(lab.target.final_level.log_factor(prior)) < 0.05 * len(prior)
-        if rare and len(lab.target.misfit_columns) and self.scouts is None:
+        # Where many draws survive, a missed mode is small. Under weights it may still dominate.
+        if (
+            (rare or lab.target.is_weighted)
+            and len(lab.target.misfit_columns)
+            and self.scouts is None
+        ):
             self.scouts = Scouts.start(prior, self.size // PARTICLES_PER_SCOUT, lab)
         else:
             self._advance(lab)
 
     def _advance(self, lab: Lab) -> None:
+        """End the level, unless the solver was too coarse or a plateau needs more sweeps."""
         final = self._is_final(self.level, lab)
         if self.population is not None:
-            if lab.tighten(self.population, self.level, 0.005 if final else 0.1):
-                self.population = lab.run(self.population.points, self.population.log_prior)
-                self._recover(lab)
+            if self._tightened(lab, _FINAL_SHIFT if final else _PASSING_SHIFT):
                 return
-            if self.sweeps % self.stride:
-                self.visits[-1] = self.population[np.arange(self.size)]
+            self.visits[-1] = self.population.copy()
+            if final and not self.few_ancestors:
+                self.outcome = "reached"
+                return
         visited = Particles.join(self.visits)
-        if final and not self.few_ancestors and self.population is not None:
-            self._end("reached")
-            return
         level = self.level if self.few_ancestors else self._next_level(visited, lab)
-        if level is None:
-            if self.population is None:
-                level = self.level
-            elif self.sweeps < PATIENCE:
-                return
-            else:
+        if level is None and self.population is not None:
+            if self.sweeps >= PATIENCE:
                 self._stall(lab)
-                return
-        else:
-            self.hardest = max(self.hardest, self.sweeps)
-        self._enter(level, visited, lab)
-        goals, columns = lab.target.goals, self._columns(lab)
+            return
+        self.hardest = max(self.hardest, self.sweeps)
+        self._enter(level or self.level, visited, lab)
         window, share = 8 + 1.4 * lab.target.space.dimension, 0.01
         if self.scouts and self.scouts.costs.min() > 0.8 * self.scouts.typical_cost:
             window, share = window / 2, 0.04  # the scouts found nothing much better either
-        if len(columns) and has_stalled(self.stages, columns, goals, window, share):
+        columns = self._columns(lab)
+        if len(columns) and has_stalled(self.stages, columns, lab.target.goals, window, share):
             self._stall(lab)
 
-    def _recover(self, lab: Lab) -> None:
-        """Carry on after the scores were recomputed more accurately."""
+    def _tightened(self, lab: Lab, tolerance: float) -> bool:
+        """Start the level again with better scores, if solver error matters. Says if it did."""
         assert self.population is not None
+        if not lab.tighten(self.population, self.level, tolerance):
+            return False
+        self.population = lab.run(self.population.points, self.population.log_prior)
         if self.level.contains(self.population).mean() < 0.25:
             # The level was an artefact of solver error, so back up to where the particles are.
             scores = np.quantile(self.population.scores, 0.9, axis=0, method="lower")
             self.level = Level(np.maximum(self.level.cuts, scores), 0.0)
-        self.visits = [self.population[np.arange(self.size)]]
-        self.memory, self.sweeps, self.stride = np.ones(self.size), 0, 1
+        self._restart_sweeps()
+        return True
+
+    def _restart_sweeps(self) -> None:
+        self.visits, self.memory, self.sweeps, self.stride = [], np.ones(self.size), 0, 1
 
     def _is_final(self, level: Level, lab: Lab) -> bool:
         n_terms = len(lab.target.terms)
@@ -181,82 +185,55 @@ class Search:
     def _enter(self, level: Level, visited: Particles, lab: Lab) -> None:
         """Reweight the visited states to `level`, resample them, and fit new proposals."""
         log_weights = Level(level.cuts, level.beta - self.level.beta).log_factor(visited)
-        by_island = log_weights.reshape(-1, self.islands)
-        gains = log_sum(by_island) - np.log(len(by_island))
-        self.log_evidences = self.log_evidences + gains
-        chosen = np.empty(self.size, dtype=int)
-        for island in range(self.islands):
-            # An extinct island counts as zero evidence, and goes on with borrowed particles.
-            source = island if np.isfinite(gains[island]) else int(gains.argmax())
-            rows = resample(by_island[:, source], self.size // self.islands, lab.rng)
-            chosen[island :: self.islands] = rows * self.islands + source
+        chosen, gains = _resample_islands(log_weights, self.islands, self.size, lab.rng)
+        self.level, self.log_evidences = level, self.log_evidences + gains
         self.population = visited[chosen]
-        self.trail.append(self.population[: max(self.size // 4, 1)].distinct())
+        self.trail.append(self.population[: self.size // 4].distinct())
         worst = self.population.scores[:, : len(lab.target.terms)].max(axis=0)
         spent = lab.tally.n_simulations
         self.stages.append(Stage(level.cuts, worst, level.beta, self.log_evidence, spent))
 
-        ancestors = len(first_appearances(self.population.points)[0])
-        dimension = visited.points.shape[1]
+        points, dimension = self.population.points, lab.target.space.dimension
+        ancestors = len(first_appearances(points)[0])
+        diverse = self.islands == 1 and ancestors > self.size / 2
+        if diverse and self._is_final(level, lab) and not self._tightened(lab, _FINAL_SHIFT):
+            self.visits, self.outcome = [self.population], "reached"
+            return
+        anchors = self.anchors(points, lab)
         few = ancestors < min(10 + 3 * dimension, self.size / 5)
+        # So few give no shape. Borrow the last level's, and fit again after a round of sweeps.
         self.few_ancestors = few and not self.few_ancestors
-        self.level = level
-        if self._is_final(level, lab) and ancestors > self.size / 2 and self.islands == 1:
-            if not lab.tighten(self.population, level, 0.005):
-                self.visits = [self.population]
-                self._end("reached")
-                return
-            self.population = lab.run(self.population.points, self.population.log_prior)
-            self._recover(lab)
-        # With islands, each half is moved by proposals from the other, so that none is biased.
-        halves = (
-            [self.population.points]
-            if self.islands == 1
-            else [self.population.points[1::2], self.population.points[::2]]
-        )
         if few:
-            spread = visited.points[np.isfinite(visited.log_weight)]
-            shrink = 0.5 * np.exp(gains.max() / dimension)
-            halves = [
-                points + shrink * _differences(spread, len(points), lab.rng) for points in halves
-            ]
-        anchors = self.anchors(self.population.points, lab)
-        self.guides = [_guide(points, anchors, lab.rng) for points in halves]
-        self.visits, self.memory, self.sweeps, self.stride = [], np.ones(self.size), 0, 1
+            last = visited.points[np.isfinite(visited.log_weight)]
+            pairs = last[lab.rng.integers(len(last), size=(2, self.size))]
+            points = points + 0.5 * np.exp(gains.max() / dimension) * (pairs[0] - pairs[1])
+        # With islands, each half is moved by proposals from the other, so that none is biased.
+        halves = [points] if self.islands == 1 else [points[1::2], points[::2]]
+        self.proposers = [Proposer.fit(half, anchors, lab.rng) for half in halves]
+        self._restart_sweeps()
 
     def _stall(self, lab: Lab) -> None:
-        columns = self._columns(lab)
-        if self.guides_failed or (columns < len(lab.target.terms)).all():
-            self._end("stalled")
+        assert self.population is not None
+        n_terms = len(lab.target.terms)
+        if self.guides_failed or (self._columns(lab) < n_terms).all():
+            self.outcome = "stalled"
             return
         # Nothing here survives, but the closest model is closest by the rule's own measure.
-        self.guides_failed = True
-        cuts = self.level.cuts.copy()
-        cuts[len(lab.target.terms) :] = np.inf
-        assert self.population is not None
-        cuts[: len(lab.target.terms)] = self.population.scores[:, : len(lab.target.terms)].max(
-            axis=0
-        )
-        self.level = Level(cuts, 0.0)
-        self.sweeps = 0
-
-    def _end(self, outcome: Literal["reached", "stalled", "barren"]) -> None:
-        self.outcome = outcome
+        self.guides_failed, self.sweeps = True, 0
+        worst = self.population.scores[:, :n_terms].max(axis=0)
+        self.level = Level(lab.target.level_at(worst).cuts, 0.0)
 
 
-def _differences(points: Array, n: int, rng: np.random.Generator) -> Array:
-    return np.subtract(*points[rng.integers(len(points), size=(2, n))])
-
-
-def _guide(points: Array, anchors: list[Anchor], rng: np.random.Generator) -> Guide:
-    dimension = points.shape[1]
-    mixture = Mixture.fit(
-        points,
-        np.ones(len(points)),
-        rng,
-        broad_share=0.05,
-        iterations=8,
-        max_points=max(2000, 100 * dimension),
-        anchors=anchors,
-    )
-    return Guide(mixture, flatten(points, mixture.shears))
+def _resample_islands(
+    log_weights: Array, islands: int, size: int, rng: np.random.Generator
+) -> tuple[Array, Array]:
+    """Indices that keep each island to its own states, and each island's log mean weight."""
+    by_island = log_weights.reshape(-1, islands)
+    gains = log_sum(by_island) - np.log(len(by_island))
+    chosen = np.empty(size, dtype=int)
+    for island in range(islands):
+        # An extinct island counts as zero evidence, and goes on with borrowed particles.
+        source = island if np.isfinite(gains[island]) else int(gains.argmax())
+        rows = resample(by_island[:, source], size // islands, rng)
+        chosen[island::islands] = rows * islands + source
+    return chosen, gains

@@ -1,6 +1,7 @@
 """Any PyMC model, and the traps that stock SMC falls into."""
 
 import numpy as np
+import pandas as pd
 import pymc as pm
 import pytensor.tensor as pt
 import pytest
@@ -113,6 +114,15 @@ def test_data_dims_and_deterministics_reach_the_result():
     np.testing.assert_array_equal(first.observed_data["y"].sel(sensor="right"), 2)
     np.testing.assert_array_equal(second.constant_data["gain"], [2, 4])
     assert second.posterior["x"].mean() == pytest.approx(0.5, abs=0.01)
+
+
+def test_a_multi_index_labels_a_result_that_can_be_saved(tmp_path):
+    places = pd.MultiIndex.from_product([["north", "south"], [1, 2]])
+    with pm.Model(coords={"place": places}) as model:
+        pf.Unfalsified("y", pm.Normal("x", dims="place"), RULE, observed=np.ones(4), dims="place")
+    idata = run(model, draws=50, particles=200)
+    idata.to_netcdf(tmp_path / "result.nc")
+    assert idata.posterior["place"][-1] == "south, 2"
 
 
 def test_terms_added_in_one_potential_are_annealed_separately():
