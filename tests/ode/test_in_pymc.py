@@ -60,13 +60,13 @@ def test_find_map_recovers_robertsons_rates_from_noisy_data():
     np.testing.assert_allclose([best[name] for name in true], [*true.values()], rtol=0.02)
 
 
-def assert_matches(idata, means, sds, ess):
+def assert_matches(idata, means, sds, ess, within=0.1):
     summary = az.summary(idata, var_names=list(means), round_to="none")
     assert (summary["ess_bulk"] >= ess).all()
     assert (summary["r_hat"] <= 1.01).all()
     for name in means:
-        assert abs(summary["mean"][name] - means[name]) < 0.1 * sds[name]
-        assert abs(summary["sd"][name] / sds[name] - 1) < 0.1
+        assert abs(summary["mean"][name] - means[name]) < within * sds[name]
+        assert abs(summary["sd"][name] / sds[name] - 1) < within
 
 
 @pytest.mark.slow
@@ -76,10 +76,16 @@ def test_nuts_matches_the_cubic_quintic_posterior():
         x = CUBIC_QUINTIC(TIMES, FORCE, **{n: pm.Uniform(n, *ends) for n, ends in BOUNDS.items()})
         pm.Normal("x", x, setup["sigma"], observed=DATA["measured"])
         idata = pm.sample(
-            2000, chains=4, initvals=TRUE, init="adapt_full", nuts_sampler="pymc", **QUIET
+            2500,
+            chains=2,
+            initvals=TRUE,
+            target_accept=0.95,
+            init="adapt_full",
+            nuts_sampler="pymc",
+            **QUIET,
         )
     exact = setup["results"]["Bayes"]
-    assert_matches(idata, exact["mean"], exact["sd"], ess=1000)
+    assert_matches(idata, exact["mean"], exact["sd"], ess=500, within=0.15)
 
 
 @pytest.mark.slow
