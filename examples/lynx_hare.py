@@ -50,7 +50,7 @@ if __name__ == "__main__":
     pelts = read_pelts(Path(sys.argv[1]))
     with lotka_volterra(pelts):
         exact = pf.sample(random_seed=0, progressbar="exact")
-        nuts = pm.sample(**pf.start_from(exact), target_accept=0.9, random_seed=0)
+        nuts = pm.sample(**pf.start_from(exact), random_seed=0)
     with lotka_volterra(pelts, pf.ErrorSidak(0.25, phi=0.95)):
         survivors = pf.sample(random_seed=0, progressbar="falsification")
 

@@ -71,6 +71,7 @@ model = circuit(duffing=True)
 idata = pf.sample(model=model, random_seed=0, progressbar="Duffing")
 print(az.summary(idata, kind="stats", round_to=5))
 print(pf.evidence(idata))
+pf.plot_residuals(idata, model).savefig("silverbox.png")
 
 # The arrow is a part of the record that the fit never saw, and it reaches larger amplitudes.
 mean = {name: float(draws.mean()) for name, draws in idata.posterior.items()}

@@ -51,7 +51,8 @@ def start_from(
     shared = {"chains": chains, "nuts_sampler": nuts_sampler}
     if nuts_sampler == "nutpie":
         return {**shared, "initvals": starts[0], "compile_kwargs": {"jitter_rvs": set()}}
-    return {**shared, "initvals": starts, "init": "adapt_diag"}
+    # Physical parameters are strongly correlated, which a diagonal mass matrix cannot follow.
+    return {**shared, "initvals": starts, "init": "adapt_full", "target_accept": 0.95}
 
 
 def compare_posteriors(

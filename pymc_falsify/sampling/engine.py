@@ -90,13 +90,9 @@ class Engine:
         state, search = self.state, self.state.search
         search.step(self.lab)
         if search.population is not None and (search.sweeps == 0 or search.outcome):
-            state.closest = self.target.closest([search.population, state.closest])
+            state.closest = self.target.closest([search.population, search.optima, state.closest])
         if search.outcome is None:
             return
-        if search.outcome == "stalled" and search.scouts:
-            best = search.scouts.points[np.argsort(search.scouts.costs)[:16]]
-            optima = self.lab.run(best, self.target.space.log_prior(best))
-            state.closest = self.target.closest([optima, state.closest])
         state.searches.append(search.stages)
         state.trail += search.trail
         if search.outcome == "reached":
@@ -168,7 +164,10 @@ class Engine:
         best = float(self.target.shortfall(state.closest).min())
         if self.target.is_stochastic:
             self._require_more_than_bad_luck(best)
-        agreeing = sum(shortfall <= 1.15 * best for shortfall in state.shortfalls)
+        # A better fit far out in the prior's tails is no sign of a missed basin.
+        credible = state.closest[state.closest.log_prior >= search.prior_floor]
+        floor = self.target.shortfall(credible).min(initial=np.inf)
+        agreeing = sum(shortfall <= 1.15 * floor for shortfall in state.shortfalls)
         confirmed = agreeing >= 2 and len(state.shortfalls) >= (2 if search.scouts else 3)
         # On a rugged fit no two may agree. Then it is enough that the largest found nothing new.
         exhausted = len(state.shortfalls) == MAX_SEARCHES and min(

@@ -64,13 +64,13 @@ def raise_beta(log_weights: Array, beta: float) -> float:
 
 
 def has_stalled(
-    stages: list[Stage], columns: Array, goals: Array, window: float, share: float
+    stages: list[Stage], columns: Array, goals: Array, window: float, share: float, slowdown: float
 ) -> bool:
     """Whether the cuts are closing in on a floor above their goals.
 
     Near an optimum, each `window` of log mass given up buys less than the last. On a gentle slope
     that leads to a steep one, it buys more. The last half window must have bought under `share`
-    of the remaining gap.
+    of the remaining gap, and under `slowdown` times what the half before it bought.
     """
     depth = -np.array([stage.log_evidence for stage in stages])
     cuts = np.array([stage.cuts[columns] for stage in stages])
@@ -79,5 +79,5 @@ def has_stalled(
         return False
     first, middle, last = cuts[marks[0]], cuts[marks[1]], cuts[-1]
     gap = last - goals[columns]
-    slowing = (middle - last <= share * gap) & (middle - last <= 0.8 * (first - middle))
+    slowing = (middle - last <= share * gap) & (middle - last <= slowdown * (first - middle))
     return bool((slowing | (gap <= 0)).all())

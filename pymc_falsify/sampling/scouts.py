@@ -47,7 +47,8 @@ class Scouts:
         order = np.argsort(np.argsort(np.argsort(ranks), axis=1).sum(axis=0), kind="stable")
         points = np.tile(prior.points[order[0]], (min(n, len(prior)), 1))
         # The rest, such as a free σ, are the same for all, so that the costs compare.
-        points[:, columns] = prior.points[order[:n]][:, columns]
+        own = np.union1d(columns, target.index_columns)
+        points[:, own] = prior.points[order[:n]][:, own]
 
         low, high = prior.points[:, columns].min(axis=0), prior.points[:, columns].max(axis=0)
         spread = np.subtract(*np.quantile(prior.points[:, columns], [0.84, 0.16], axis=0)) / 2
@@ -74,22 +75,27 @@ class Scouts:
 
     def anchors(self, points: Array, lab: Lab) -> list[Anchor]:
         """Around each optimum, the ellipsoid that fits about as well as `points` do."""
-        columns = lab.target.misfit_columns
+        columns, indices = lab.target.misfit_columns, lab.target.index_columns
         sample = points[:: max(1, len(points) // 16)][:16].copy()
-        others = np.setdiff1d(np.arange(points.shape[1]), columns)
+        others = np.setdiff1d(np.arange(points.shape[1]), [*columns, *indices])
         sample[:, others] = self.points[0, others]
         typical = self.typical_cost = float(np.median(_costs(sample, lab)))
         anchors: list[Anchor] = []
-        for scout in np.argsort(self.costs):
+        # Each value of a model index gets its best optimum before any gets a second.
+        order = np.argsort(self.costs)
+        firsts = np.unique(np.rint(self.points[order][:, indices]), axis=0, return_index=True)[1]
+        for scout in dict.fromkeys([*order[np.sort(firsts)], *order]):
             if not self.costs[scout] < typical < np.inf or len(anchors) == MAX_ANCHORS:
-                break
+                continue
             mean = points.mean(axis=0)
             mean[columns] = self.points[scout, columns]
+            mean[indices] = np.rint(self.points[scout, indices])
             if any(np.square(a.inverse @ (mean - a.mean)).sum() < len(columns) for a in anchors):
                 continue
             precision = self.curvatures[scout] * len(columns) / (typical - self.costs[scout])
             values, vectors = np.linalg.eigh(precision)
             root = np.diag(points.std(axis=0) + 1e-150)
+            root[indices, indices] = 0.25
             root[np.ix_(columns, columns)] = (
                 self.spread[:, None] * vectors / np.sqrt(np.abs(values) + 1)
             )

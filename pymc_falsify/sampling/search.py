@@ -45,6 +45,9 @@ class Search:
     #: A sample of each level passed, from which looser thresholds are revisited.
     trail: list[Particles] = field(default_factory=list)
     scouts: Scouts | None = None
+    optima: Particles | None = None  # the scouts' best
+    #: Below this log prior density, a model is far out in the prior's tails.
+    prior_floor: float = -np.inf
     population: Particles | None = None
     proposers: list[Proposer] = field(default_factory=list)
     mover: Mover = field(default_factory=Mover)
@@ -72,6 +75,8 @@ class Search:
         if self.scouts is not None and not self.scouts.is_done:
             self.scouts.step(lab)
             if self.scouts.is_done:
+                best = self.scouts.points[np.argsort(self.scouts.costs)[:16]]
+                self.optima = lab.run(best, lab.target.space.log_prior(best))
                 self._advance(lab)
             return
         if self.population is None:
@@ -100,6 +105,7 @@ class Search:
 
     def _leave_prior(self, lab: Lab) -> None:
         prior = Particles.join(self.visits)
+        self.prior_floor = np.quantile(prior.log_prior[np.isfinite(prior.log_prior)], 0.001) - 5
         rare = effective_size(lab.target.final_level.log_factor(prior)) < 0.05 * len(prior)
         # Where many draws survive, a missed mode is small. Under weights it may still dominate.
         if (
@@ -129,12 +135,23 @@ class Search:
             return
         self.hardest = max(self.hardest, self.sweeps)
         self._enter(level or self.level, visited, lab)
-        window, share = 8 + 1.4 * lab.target.space.dimension, 0.01
-        if self.scouts and self.scouts.costs.min() > 0.8 * self.scouts.typical_cost:
-            window, share = window / 2, 0.04  # the scouts found nothing much better either
-        columns = self._columns(lab)
-        if len(columns) and has_stalled(self.stages, columns, lab.target.goals, window, share):
+        if self._has_stalled(lab):
             self._stall(lab)
+
+    def _has_stalled(self, lab: Lab) -> bool:
+        assert self.population is not None
+        target, columns = lab.target, self._columns(lab)
+        window, share, slowdown = 8 + 1.4 * target.space.dimension, 0.01, 0.8
+        survivor_known = self.optima and target.final_level.contains(self.optima).any()
+        if np.median(self.population.log_prior) < self.prior_floor and not survivor_known:
+            # In an unbounded prior's tail the fit creeps on for ever. At this pace, survivors
+            # would hold under exp(-100) of the prior.
+            window, share, slowdown = window / 2, 0.04, 1.1
+        elif self.scouts and self.scouts.costs.min() > 0.8 * self.scouts.typical_cost:
+            window, share = window / 2, 0.04  # the scouts found nothing much better either
+        return bool(len(columns)) and has_stalled(
+            self.stages, columns, target.goals, window, share, slowdown
+        )
 
     def _tightened(self, lab: Lab, tolerance: float) -> bool:
         """Start the level again with better scores, if solver error matters. Says if it did."""

@@ -66,7 +66,7 @@ class Space:
                 f"The model has {self.dimension} free scalars, and the limit is {MAX_DIMENSIONS}. "
                 "Use fewer, or sample a smooth likelihood with pm.sample."
             )
-        self._integer_columns = np.repeat(self._discrete, np.diff(self._edges))
+        self.is_integer = np.repeat(self._discrete, np.diff(self._edges))
         self._ordered_share = 1.0
         if any(_is_ordered(transform) for transform in self._transforms.values()):
             self._ordered_share = self._measure_ordered_share()
@@ -78,10 +78,10 @@ class Space:
         )
 
     def columns_of(self, graphs: list[TensorVariable]) -> Array:
-        """The columns of the continuous variables on which `graphs` depend."""
+        """The columns of the variables on which `graphs` depend."""
         used = set(graph_inputs(graphs))
         marked = np.repeat([value in used for value in self.values], np.diff(self._edges))
-        return np.flatnonzero(marked & ~self._integer_columns)
+        return np.flatnonzero(marked)
 
     def split(self, points: Array) -> list[Array]:
         """An array for each of `self.values`."""
@@ -122,7 +122,7 @@ class Space:
 
     def _draw_unordered(self, n: int, rng: np.random.Generator) -> Array:
         points = np.hstack([v.reshape(n, -1).astype(float) for v in self._drawer(n, rng)])
-        points[:, self._integer_columns] += rng.uniform(-0.5, 0.5, (n, self._integer_columns.sum()))
+        points[:, self.is_integer] += rng.uniform(-0.5, 0.5, (n, self.is_integer.sum()))
         return points
 
     def _measure_ordered_share(self) -> float:

@@ -96,9 +96,11 @@ class Target:
         self._misfits = misfits + located[1::3]
         data = [term.observed for term in marked] + located[2::3]
         self.n_measurements = sum(np.count_nonzero(~np.isnan(evaluate(d)[0])) for d in data)
-        #: The columns that least squares can descend on. Runs must be cheap and repeatable.
+        # Least squares descends on the continuous columns, where runs are cheap and repeatable.
         repeatable = not self.costly and not self.is_stochastic
-        self.misfit_columns = self.space.columns_of(predictions if repeatable else [])
+        shaping = self.space.columns_of(predictions if repeatable else [])
+        self.misfit_columns = shaping[~self.space.is_integer[shaping]]
+        self.index_columns = shaping[self.space.is_integer[shaping]]
 
     @property
     def final_level(self) -> Level:

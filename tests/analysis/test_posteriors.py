@@ -106,7 +106,7 @@ def test_lynx_and_hare_match_the_published_stan_posterior(sampler):
         idata = run(model)
         if sampler != "pf.sample":
             start = pf.start_from(idata, nuts_sampler=sampler)
-            idata = pm.sample(3500, **start, target_accept=0.9, random_seed=0, progressbar=False)
+            idata = pm.sample(3500, **start, random_seed=0, progressbar=False)
     names = ["alpha", "beta", "gamma", "delta", "start", "sigma"]
     ours = np.vstack([idata.posterior[name].stack(s=["chain", "draw"]) for name in names])
     assert az.summary(idata, var_names=names)["ess_bulk"].astype(float).min() >= 2000

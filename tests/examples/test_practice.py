@@ -1,28 +1,12 @@
 """The examples on engineering practice, run as a user runs them."""
 
-import os
 import re
-import subprocess
-import sys
 
 import pytest
-from locations import ROOT, shared
+from locations import shared
+from scripts import run_example
 
 pytestmark = pytest.mark.slow
-
-
-def run_example(folder, name, *arguments):
-    done = subprocess.run(
-        [sys.executable, ROOT / "examples" / name, *arguments],
-        cwd=folder,
-        env={**os.environ, "MPLBACKEND": "agg"},
-        capture_output=True,
-        text=True,
-    )
-    assert done.returncode == 0, done.stderr
-    assert "warning" not in (done.stdout + done.stderr).lower()
-    assert list(folder.glob("*.png"))
-    return done.stdout
 
 
 def test_the_bridge_example_lists_the_five_published_survivors(tmp_path):

@@ -12,7 +12,7 @@ import pytest
 import xarray as xr
 from known_problems import needle, normal_mass, sidak
 from locations import ROOT
-from scipy import optimize
+from scipy import optimize, stats
 from small_models import LINE, assert_evidence, polynomial, run
 
 import pymc_falsify as pf
@@ -97,6 +97,25 @@ def test_a_broad_local_optimum_does_not_hide_a_narrow_surviving_one():
     assert_evidence(run(model), np.log(np.pi * 0.0025**2 / 400))
 
 
+@pytest.mark.parametrize(
+    ("prior", "law", "value"),
+    [(pm.Normal, stats.norm(), 15.0), (lambda name: pm.Cauchy(name, 0, 1), stats.cauchy(), 1e7)],
+)
+def test_survivors_far_out_in_the_priors_tail_are_found(prior, law, value):
+    with pm.Model() as model:
+        pf.Unfalsified(
+            "y", prior("x"), pf.ErrorSidak(0.01 * value / sidak(1), 0.95), observed=value
+        )
+    assert_evidence(run(model), np.log(law.sf(0.99 * value) - law.sf(1.01 * value)))
+
+
+def test_a_fit_that_creeps_on_for_ever_in_the_priors_tail_is_falsified():
+    with pm.Model() as model:
+        creeping = 1 / (10 + pm.Normal("x") ** 2) ** 0.1
+        pf.Unfalsified("y", creeping, pf.ErrorSidak(0.01), observed=-1.0)
+    outcome(pf.ModelFalsified, model, max_simulations=300_000)
+
+
 def test_a_budget_that_ends_first_gives_no_answer():
     error = outcome(pf.NotConverged, needle()[0], max_simulations=12_000)
     assert "max_simulations" in str(error)
@@ -120,9 +139,9 @@ def test_evidence_notices_chains_that_disagree():
 
 def test_the_effective_size_counts_copies_once():
     idata = run(polynomial(2))
-    for chain, stats in idata.sample_stats.dataset.groupby("chain"):
+    for chain, own in idata.sample_stats.dataset.groupby("chain"):
         distinct = len(np.unique(idata.posterior["coefficients"][chain, :, 0]))
-        assert 400 < stats["effective_size"] <= stats["distinct_draws"] == distinct < 1000
+        assert 400 < own["effective_size"] <= own["distinct_draws"] == distinct < 1000
 
 
 def test_evidence_against_phi_comes_from_one_run():

@@ -1,0 +1,56 @@
+"""Dasgupta and Johnson's cubic-quintic oscillator, under every rule and kernel (Tables 2-5)."""
+
+import arviz as az
+import numpy as np
+import pandas as pd
+
+import pymc_falsify as pf
+from pymc_falsify import models
+
+system, rng = models.oscillator(), np.random.default_rng(0)
+times = 0.04 * np.arange(1, 126)
+forces = {
+    "random": pf.Signal(rng.normal(0, 10, 501), dt=0.01),
+    "harmonic": pf.Signal(10 * np.sin(10 * 0.01 * np.arange(501)), dt=0.01, hold="cubic"),
+}
+truth = {name: system.ode.simulate(times, force, **system.true) for name, force in forces.items()}
+
+
+def rms(values):
+    return np.sqrt(np.mean(values**2))
+
+
+measured = truth["random"] + rng.normal(0, 0.01 * rms(truth["random"]), 125)
+sigma = 0.05 * rms(measured)
+rules = {
+    "ES": pf.ErrorSidak(sigma),
+    "EB": pf.ErrorBH(sigma),
+    "LS": pf.LikelihoodSidak(sigma),
+    "LB": pf.LikelihoodBH(sigma),
+    "k_ES": pf.ErrorSidak(sigma).kernel(),
+    "k_EB": pf.ErrorBH(sigma).kernel(),
+    "k_L": pf.Likelihood(sigma),
+}
+
+found, rows = {}, {}
+for name, rule in rules.items():
+    model = system.model(times, forces["random"], rule, measured)
+    found[name] = pf.sample(model=model, random_seed=0, progressbar=name)
+    posterior = found[name].posterior
+    mean = {parameter: float(draws.mean()) for parameter, draws in posterior.items()}
+    rows[name] = {
+        parameter: f"{abs(mean[parameter] / true - 1):.3f} ({posterior[parameter].std() / mean[parameter]:.3f})"
+        for parameter, true in system.true.items()
+    }
+    for label, force in forces.items():
+        error = system.ode.simulate(times, force, **mean) - truth[label]
+        rows[name][f"RMSE, {label}"] = f"{rms(error) / rms(truth[label]):.3f}"
+    rows[name]["simulations"] = pf.evidence(found[name]).n_simulations
+
+print("Relative error of each mean (sd / mean), and normalised RMSE at the means")
+print(pd.DataFrame(rows).T.to_string())
+figure = az.plot_dist(
+    found, col_wrap=3, visuals={"point_estimate_text": False, "credible_interval": False}
+)
+figure.add_legend("model")
+figure.savefig("cubic_quintic.png")
