@@ -90,7 +90,9 @@ for name, kernel in kernels.items():
     print(pf.compare(found)[["log_evidence", "se", "probability", "verdict"]].round(3).to_string())
     rows[name] = posterior_errors(found["bouc_wen"], candidates["bouc_wen"])
 
-for kernel, name in (("k_ES", "ES"), ("k_EB", "EB"), ("k_L", "LB")):
-    rows[f"regression, {kernel}"] = regression_errors(rules[name](sigma))
+rows["regression, k_ES"] = regression_errors(pf.ErrorSidak(sigma))
+rows["regression, k_EB"] = regression_errors(pf.ErrorBH(sigma))
+# k_L is so narrow that a handful of the survivors would carry it, so it is sampled directly.
+rows["regression, k_L"] = regression_errors(pf.LikelihoodBH(sigma).kernel())
 print("\nRelative errors of the Bouc-Wen class's means")
 print(pd.DataFrame(rows).T.astype(float).round(3).to_string())

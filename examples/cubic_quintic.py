@@ -43,11 +43,14 @@ for name, rule in rules.items():
         for parameter, true in system.true.items()
     }
     for label, force in forces.items():
-        error = system.ode.simulate(times, force, **mean) - truth[label]
-        rows[name][f"RMSE, {label}"] = f"{rms(error) / rms(truth[label]):.3f}"
+        averaged = pf.predict(found[name], system.response(model, times, force)).values.mean((0, 1))
+        at_mean = system.ode.simulate(times, force, **mean)
+        errors = [rms(x - truth[label]) / rms(truth[label]) for x in (averaged, at_mean)]
+        rows[name][f"RMSE, {label}"] = "{:.3f} ({:.3f})".format(*errors)
     rows[name]["simulations"] = pf.evidence(found[name]).n_simulations
 
-print("Relative error of each mean (sd / mean), and normalised RMSE at the means")
+print("Relative error of each mean (sd / mean), and normalised RMSE of the mean prediction")
+print("(of the prediction at the mean parameters)")
 print(pd.DataFrame(rows).T.to_string())
 figure = az.plot_dist(
     found, col_wrap=3, visuals={"point_estimate_text": False, "credible_interval": False}

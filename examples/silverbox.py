@@ -31,13 +31,13 @@ u, y = record["V1"].to_numpy(), record["V2"].to_numpy()
 
 def rhs(t, state, p, u):
     y, rate = state
-    spring = y + p.a3 * y**3
+    spring = y + p.a2 * y**2 + p.a3 * y**3
     return rate, p.omega**2 * (p.gain * (u - p.offset) - spring) - 2 * p.zeta * p.omega * rate
 
 
 ode = pf.ODE(
     rhs,
-    params=["omega", "zeta", "gain", "offset", "a3", "y0", "rate0"],
+    params=["omega", "zeta", "gain", "offset", "a2", "a3", "y0", "rate0"],
     y0=lambda p: [p.y0, p.rate0],
     observe=lambda t, state, p, u: state[0],
 )
@@ -53,6 +53,7 @@ def circuit(duffing):
             zeta=pm.Uniform("zeta", 0.01, 0.2),
             gain=pm.Uniform("gain", 0.5, 2),
             offset=pm.Uniform("offset", -0.02, 0.02),
+            a2=pm.Uniform("a2", -1, 1) if duffing else 0,
             a3=pm.Uniform("a3", 0, 10) if duffing else 0,
             y0=pm.Uniform("y0", -0.3, 0.3),
             rate0=pm.Uniform("rate0", -130, 130),
@@ -62,7 +63,7 @@ def circuit(duffing):
 
 
 try:
-    pf.sample(model=circuit(duffing=False), random_seed=0, progressbar="linear")
+    pf.sample(model=circuit(duffing=False), particles=500, random_seed=0, progressbar="linear")
     print("The linear class survives.")
 except pf.ModelFalsified as verdict:
     print(f"The linear class is falsified. {verdict}")

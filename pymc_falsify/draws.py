@@ -75,6 +75,22 @@ def _is_parameter(variable: Variable) -> bool:
     return variable.name is not None and type(variable) is TensorVariable
 
 
+def transformed_draws(model: pm.Model, values: Mapping[str, Array]) -> list[Array]:
+    """Draws of the free variables as PyMC's own samplers hold them, one array per value variable."""
+    transformed = [
+        rv if transform is None else transform.forward(rv, *rv.owner.inputs)
+        for rv in model.free_RVs
+        for transform in [model.rvs_to_transforms[rv]]
+    ]
+    return evaluate_draws(transformed, values, model)
+
+
+def by_draw(posterior: xr.Dataset) -> dict[str, Array]:
+    """Each variable with its chains laid end to end."""
+    ordered = posterior.transpose("chain", "draw", ...)
+    return {str(name): a.values.reshape(-1, *a.shape[2:]) for name, a in ordered.items()}
+
+
 def model_terms(model: pm.Model) -> dict[str, Term]:
     """The model's falsifiers and `Likelihood`s by name, as graphs that `evaluate_draws` takes."""
     to_values = model.rvs_to_values | {rv: rv.type(rv.name) for rv in model.free_RVs}

@@ -7,10 +7,12 @@ import numpy as np
 import pandas as pd
 import pymc as pm
 import xarray as xr
+from pymc.step_methods.hmc.quadpotential import QuadPotentialFull
 
 from pymc_falsify import results
 from pymc_falsify.analysis.prediction import posterior_of
 from pymc_falsify.contracts import Array
+from pymc_falsify.draws import by_draw, transformed_draws
 
 
 def start_from(
@@ -19,12 +21,13 @@ def start_from(
     *,
     model: pm.Model | None = None,
     nuts_sampler: str = "pymc",
+    target_accept: float = 0.9,
 ) -> dict[str, Any]:
     """Keywords that start NUTS where a result found the mass: `pm.sample(**start_from(idata))`.
 
     From wide priors, chains on an oscillator often stick in a wrong mode. These start at draws of
     `idata`, without the jitter that would throw them out again. Variables that `idata` lacks,
-    such as a free σ, keep their usual start.
+    such as a free σ, keep their usual start. If it lacks none, its covariance is the mass matrix.
 
     Parameters
     ----------
@@ -34,7 +37,8 @@ def start_from(
     model : pm.Model, optional
         The model that NUTS will sample. By default the one in context.
     nuts_sampler : {"pymc", "nutpie"}
-        nutpie takes a single start for all its chains.
+        nutpie takes a single start for all its chains, and learns its own mass matrix.
+    target_accept : float
     """
     if nuts_sampler not in ("pymc", "nutpie"):
         raise ValueError(f'nuts_sampler must be "pymc" or "nutpie", not {nuts_sampler!r}.')
@@ -48,11 +52,18 @@ def start_from(
         for chain in range(chains)
     ]
     starts = [{name: draw[name].values for name in names} for draw in draws]
-    shared = {"chains": chains, "nuts_sampler": nuts_sampler}
+    keywords = {"chains": chains, "nuts_sampler": nuts_sampler, "initvals": starts}
     if nuts_sampler == "nutpie":
-        return {**shared, "initvals": starts[0], "compile_kwargs": {"jitter_rvs": set()}}
-    # Physical parameters are strongly correlated, which a diagonal mass matrix cannot follow.
-    return {**shared, "initvals": starts, "init": "adapt_full", "target_accept": 0.95}
+        keywords |= {"initvals": starts[0], "compile_kwargs": {"jitter_rvs": set()}}
+    elif len(names) == len(model.free_RVs) == len(model.continuous_value_vars):
+        # Physical parameters are strongly correlated, which a diagonal mass matrix cannot follow.
+        columns = [a.reshape(len(a), -1) for a in transformed_draws(model, by_draw(posterior))]
+        mass = QuadPotentialFull(np.atleast_2d(np.cov(np.hstack(columns).T)))
+        step = pm.NUTS(model.value_vars, potential=mass, target_accept=target_accept, model=model)
+        return {**keywords, "step": step}
+    else:
+        keywords["init"] = "adapt_diag"
+    return {**keywords, "target_accept": target_accept}
 
 
 def compare_posteriors(

@@ -13,7 +13,7 @@ from pytensor.tensor.variable import TensorVariable
 from pymc_falsify import results
 from pymc_falsify.analysis.comparison import ClassPrior, compare
 from pymc_falsify.contracts import ForwardOp
-from pymc_falsify.draws import evaluate_draws, labelled
+from pymc_falsify.draws import by_draw, evaluate_draws, labelled
 
 #: The largest prediction, in numbers: 8 GB.
 MAX_ELEMENTS = 10**9
@@ -116,7 +116,7 @@ def posterior_of(idata: xr.DataTree) -> xr.Dataset:
 
 
 def _predict_one(idata: xr.DataTree, expression: Any, model: Any) -> xr.DataArray:
-    posterior = posterior_of(idata).transpose("chain", "draw", ...)
+    posterior = posterior_of(idata)
     if model is None and isinstance(expression, TensorVariable):
         model = pm.Model.get_context(error_if_none=False)
     else:
@@ -138,10 +138,7 @@ def _predict_one(idata: xr.DataTree, expression: Any, model: Any) -> xr.DataArra
         )
     _recall_runs(idata, expression)
     accuracy = results.read_record(idata).solver_accuracy if results.is_result(idata) else 1.0
-    draws = {
-        str(name): array.values.reshape(n, *array.shape[2:]) for name, array in posterior.items()
-    }
-    (values,) = evaluate_draws([expression], draws, model, accuracy)
+    (values,) = evaluate_draws([expression], by_draw(posterior), model, accuracy)
 
     own = model is not None and model.named_vars.get(expression.name) is expression
     name = expression.name if own else "prediction"

@@ -13,7 +13,7 @@ from pymc_falsify.analysis.comparison import ClassPrior
 from pymc_falsify.analysis.prediction import class_probabilities, for_class, posterior_of, predict
 from pymc_falsify.batching import evaluate
 from pymc_falsify.contracts import Array
-from pymc_falsify.draws import model_terms
+from pymc_falsify.draws import by_draw, model_terms
 from pymc_falsify.sampling.weights import first_appearances
 
 LEAST_EFFECTIVE_SIZE = 10
@@ -85,9 +85,8 @@ def kernel_regression(
 
 def _distinct_draws(idata: xr.DataTree) -> tuple[Array, Array]:
     """Where each distinct draw first appears, and how often. Copies are not independent."""
-    posterior = posterior_of(idata).transpose("chain", "draw", ...)
-    n = posterior.sizes["chain"] * posterior.sizes["draw"]
-    columns = [array.values.reshape(n, -1)[:, :8] for array in posterior.values()]
+    columns = [a.reshape(len(a), -1)[:, :8] for a in by_draw(posterior_of(idata)).values()]
+    n = len(columns[0])
     if not any(column.dtype.kind == "f" for column in columns):
         return np.arange(n), np.ones(n)  # equal discrete draws need not be copies
     first, place = first_appearances(np.hstack(columns, dtype=float))

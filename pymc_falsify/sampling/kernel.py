@@ -9,8 +9,8 @@ import pymc as pm
 from pymc.smc.kernels import SMC_KERNEL
 
 from pymc_falsify import results
-from pymc_falsify.batching import BatchFunction
 from pymc_falsify.contracts import Array
+from pymc_falsify.draws import transformed_draws
 from pymc_falsify.sampling import driver
 from pymc_falsify.sampling.answer import read_answer
 from pymc_falsify.sampling.engine import Engine, new_state
@@ -101,14 +101,7 @@ class SMC(SMC_KERNEL):
 
     def _store(self, values: dict[str, Array]) -> None:
         """Leave the draws as PyMC reads them: its own transformed values, side by side."""
-        free = self.model.free_RVs
-        transformed = [
-            rv
-            if (transform := self.model.rvs_to_transforms[rv]) is None
-            else transform.forward(rv, *rv.owner.inputs)
-            for rv in free
-        ]
-        arrays = BatchFunction(free, transformed)(*(values[rv.name] for rv in free))
+        arrays = transformed_draws(self.model, values)
         self.var_info = {
             value.name: (array.shape[1:], array[0].size)
             for value, array in zip(self.variables, arrays, strict=True)

@@ -51,7 +51,7 @@ def test_the_toy_study_has_the_bayesian_variance(tmp_path):
 @slow
 def test_the_cubic_quintic_study_predicts_best_under_the_likelihood(tmp_path):
     output = run_example(tmp_path, "cubic_quintic.py")
-    assert rows(output, "k_L")[-1][-2] < 0.02 < rows(output, "LS")[-1][-2]
+    assert rows(output, "k_L")[-1][-3] < 0.02 < rows(output, "LS")[-1][-3]
 
 
 @slow
