@@ -52,8 +52,8 @@ for name, rule in rules.items():
 print("Relative error of each mean (sd / mean), and normalised RMSE of the mean prediction")
 print("(of the prediction at the mean parameters)")
 print(pd.DataFrame(rows).T.to_string())
-figure = az.plot_dist(
-    found, col_wrap=3, visuals={"point_estimate_text": False, "credible_interval": False}
-)
-figure.add_legend("model")
+hidden = dict.fromkeys(["point_estimate", "point_estimate_text", "credible_interval"], False)
+layout = {"layout": "constrained", "figsize": (12, 6)}
+figure = az.plot_dist(found, col_wrap=3, visuals=hidden, figure_kwargs=layout)
+figure.add_legend("model", title="", loc="outside right upper")
 figure.savefig("cubic_quintic.png")

@@ -57,6 +57,8 @@ if __name__ == "__main__":
     found = {"NUTS": nuts, "exact SMC": exact, "falsification": survivors}
     names = [*RATES, "start"]
     print(pf.compare_posteriors(found, "NUTS", names).round(3).to_string())
-    figure = az.plot_dist(found, var_names=names, col_wrap=3)
-    figure.add_legend("model")
+    hidden = dict.fromkeys(["point_estimate", "point_estimate_text", "credible_interval"], False)
+    layout = {"layout": "constrained", "figsize": (12, 6)}
+    figure = az.plot_dist(found, var_names=names, col_wrap=3, visuals=hidden, figure_kwargs=layout)
+    figure.add_legend("model", title="", loc="outside right upper")
     figure.savefig("lynx_hare.png")

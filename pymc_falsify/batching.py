@@ -203,7 +203,6 @@ def _vectorized(
 
 
 def _with_batch_axis(graph: FunctionGraph, n_batched: int, n_shared: int) -> FunctionGraph:
-    graph = graph.clone()
     _draw_per_model(graph)
     for node in graph.toposort():
         # PyTensor vectorises this Op wrongly when its input is one of several outputs.

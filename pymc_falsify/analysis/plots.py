@@ -219,7 +219,7 @@ def plot_class_probabilities(
         ax.set(xscale="logit", xlabel="φ")
     else:
         ax.set(xscale="log", xlabel=text(path.index.name))
-    if len(path) <= 12:
+    if len(path) <= 8:
         ax.set_xticks(path.index, [f"{setting:g}" for setting in path.index])
         ax.minorticks_off()
     ax.set(ylim=(-0.03, 1.03), ylabel="class probability")
