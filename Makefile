@@ -22,7 +22,7 @@ docs: $(VENV)/.has-docs
 	$(BIN)/sphinx-build -W --keep-going -q -b html docs docs/_build/html
 
 bench: $(VENV)/.has-bench
-	$(BIN)/python -m benchmarks
+	$(BIN)/python benchmarks/run.py
 
 $(BIN)/python:
 	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 12) or sys.exit("Python 3.12 or later is needed: make PYTHON=python3.12 ...")'

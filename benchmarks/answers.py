@@ -37,13 +37,14 @@ def launch(name, seed, caches, warm=True):
         return json.loads(output.read().splitlines()[-1])
 
 
-def figures(names=tuple(TOOLS)):
+def figures(names=tuple(TOOLS), slow_seeds=5):
     found = {}
     for name in names:
         with tempfile.TemporaryDirectory() as caches:
             if name in COMPILES_LATE:
                 found[f"{name}: first launch, s"] = [launch(name, 0, caches, warm=False)["process"]]
-            rows = [launch(name, seed, caches, name in COMPILES_LATE) for seed in SEEDS]
+            seeds = SEEDS if name in COMPILES_LATE else range(slow_seeds)
+            rows = [launch(name, seed, caches, name in COMPILES_LATE) for seed in seeds]
         labels = {"compiled": "compiled, s", "process": "whole process, s"}
         for key in rows[0]:
             values = [row[key] for row in rows]

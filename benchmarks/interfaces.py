@@ -12,6 +12,7 @@ import numpy as np
 import pymc as pm
 from answer_tools import FORCE, MEASURED, QUIET, SIGMA, TIMES
 from solver import print_figures
+from solver import seconds as best_seconds
 
 import pymc_falsify as pf
 from pymc_falsify import models
@@ -19,12 +20,7 @@ from pymc_falsify.ode.ops import Solve
 
 
 def seconds(function, repeats=2):
-    times = []
-    for _ in range(repeats):
-        start = time.perf_counter()
-        function()
-        times.append(time.perf_counter() - start)
-    return min(times)
+    return best_seconds(function, repeats=repeats)[0]
 
 
 def sample(model, draws=1000, **options):

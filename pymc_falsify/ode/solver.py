@@ -34,7 +34,7 @@ SMOOTH = (
     Rung(Method(OnGrid, TSITOURAS5), 0.2),
     Rung(Method(OnGrid, TSITOURAS5), 0.15, substeps=2),
     Rung(Method(OnGrid, TSITOURAS5), 0.15, substeps=4),
-    Rung(Method(OnGrid, TSITOURAS5), 0.02, substeps=8),
+    Rung(Method(OnGrid, TSITOURAS5), 0.15, substeps=8),
     Rung(Method(Adaptive, TSITOURAS5), 1e-3),
     _STIFF,
 )
