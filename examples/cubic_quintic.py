@@ -38,10 +38,10 @@ for name, rule in rules.items():
     found[name] = pf.sample(model=model, random_seed=0, progressbar=name)
     posterior = found[name].posterior
     mean = {parameter: float(draws.mean()) for parameter, draws in posterior.items()}
-    rows[name] = {
-        parameter: f"{abs(mean[parameter] / true - 1):.3f} ({posterior[parameter].std() / mean[parameter]:.3f})"
-        for parameter, true in system.true.items()
-    }
+    rows[name] = {}
+    for parameter, true in system.true.items():
+        error, spread = abs(mean[parameter] / true - 1), posterior[parameter].std()
+        rows[name][parameter] = f"{error:.3f} ({spread / mean[parameter]:.3f})"
     for label, force in forces.items():
         averaged = pf.predict(found[name], system.response(model, times, force)).values.mean((0, 1))
         at_mean = system.ode.simulate(times, force, **mean)

@@ -76,7 +76,7 @@ def _is_parameter(variable: Variable) -> bool:
 
 
 def transformed_draws(model: pm.Model, values: Mapping[str, Array]) -> list[Array]:
-    """Draws of the free variables as PyMC's own samplers hold them, one array per value variable."""
+    """Draws of the free variables as PyMC's own samplers hold them, per value variable."""
     transformed = [
         rv if transform is None else transform.forward(rv, *rv.owner.inputs)
         for rv in model.free_RVs
