@@ -51,7 +51,9 @@ def test_the_toy_study_has_the_bayesian_variance(tmp_path):
 @slow
 def test_the_cubic_quintic_study_predicts_best_under_the_likelihood(tmp_path):
     output = run_example(tmp_path, "cubic_quintic.py")
-    assert rows(output, "k_L")[-1][-3] < 0.02 < rows(output, "LS")[-1][-3]
+    errors = {rule: np.array(rows(output, rule)[-1][-5:-1]) for rule in ("k_L", "ES", "LS")}
+    assert (errors["k_L"] < errors["ES"]).all()
+    assert (errors["ES"] < errors["LS"]).all()
 
 
 @slow
