@@ -1,4 +1,4 @@
-"""How `External` scales over local Dask workers, with a simulator that takes 50 ms.
+"""How sampling an `External` scales over local Dask workers, with a simulator that takes 50 ms.
 
 python benchmarks/external.py
 """
@@ -6,12 +6,13 @@ python benchmarks/external.py
 import time
 
 import numpy as np
+import pymc as pm
 from distributed import Client, LocalCluster
 
 import pymc_falsify as pf
 
 
-def runs_per_second(workers, runs=240):
+def sampled(workers):
     def simulator(k):
         time.sleep(0.05)
         return np.full(10, k)
@@ -29,11 +30,15 @@ def runs_per_second(workers, runs=240):
     ):
         external = pf.External(simulator, 10, client)
         external.simulate(k=-1.0 - np.arange(2 * workers))  # loads NumPy on every worker
-        start = time.perf_counter()
-        external.simulate(k=np.arange(runs, dtype=float))
-        return runs / (time.perf_counter() - start)
+        with pm.Model():
+            predicted = external(k=pm.Uniform("k", 0, 10))
+            pf.Unfalsified("y", predicted, pf.ErrorSidak(0.1), observed=np.ones(10))
+            start = time.perf_counter()
+            idata = pf.sample(25, particles=100, random_seed=0, progressbar=False)
+        return time.perf_counter() - start, idata.posterior
 
 
 if __name__ == "__main__":
-    one, eight = runs_per_second(1), runs_per_second(8)
-    print(f"Runs per second: {one:.1f} on one worker, {eight:.1f} on eight ({eight / one:.1f}x)")
+    (slow, first), (fast, second) = sampled(1), sampled(8)
+    print(f"Seconds to sample: {slow:.1f} on one worker, {fast:.1f} on eight ({slow / fast:.1f}x)")
+    print("The same draws:", first.equals(second))

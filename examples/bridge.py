@@ -7,6 +7,7 @@ Its published result is five survivors.
 """
 
 import sys
+from importlib.util import find_spec
 from pathlib import Path
 
 import pandas as pd
@@ -16,6 +17,8 @@ import pymc_falsify as pf
 
 if len(sys.argv) != 2:
     sys.exit(__doc__)
+if not find_spec("openpyxl"):
+    sys.exit('This example needs the "examples" extra: pip install ".[examples]"')
 
 
 def sheets(workbook):

@@ -7,11 +7,18 @@ the script at any time: run again in the same folder, it resumes from frame.npz.
 cluster, replace `LocalCluster` with one from dask-jobqueue.
 """
 
+import sys
+from importlib.util import find_spec
+
 import numpy as np
 import pymc as pm
-from dask.distributed import Client, LocalCluster
 
 import pymc_falsify as pf
+
+if not (find_spec("distributed") and find_spec("openseespy")):
+    sys.exit('This example needs the "examples" extra: pip install ".[examples]"')
+
+from distributed import Client, LocalCluster
 
 STOREYS, HEIGHT, BAY, FLOOR_MASS = 3, 3.5, 6.0, 30e3  # m, m, kg
 MODULUS, AREA, COLUMN_INERTIA, BEAM_INERTIA = 200e9, 0.015, 2.5e-4, 3.4e-4  # Pa, m², m⁴, m⁴

@@ -55,10 +55,18 @@ def test_a_clean_install_runs_the_readmes_example(sources, kind, python, tmp_pat
         [installed, "-m", "pip", "install", "-q", "--no-compile", sources[kind]], check=True
     )
     (tmp_path / "first.py").write_text(code_of(ROOT / "README.md") + CHECK, encoding="utf-8")
-    environment = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
-    done = subprocess.run(
-        [installed, "first.py"], cwd=tmp_path, env=environment, capture_output=True, text=True
+    # Nobody, not even root, can write below a file.
+    environment = {"PATH": os.environ["PATH"], "HOME": str(tmp_path / "first.py" / "home")}
+    before = set((tmp_path / "env").rglob("*"))
+    done, without_extra = (
+        subprocess.run(
+            [installed, "-B", script], cwd=tmp_path, env=environment, capture_output=True, text=True
+        )
+        for script in ("first.py", ROOT / "examples" / "frame_opensees.py")
     )
+    written = set((tmp_path / "env").rglob("*")) - before
     shutil.rmtree(tmp_path / "env")
     assert done.returncode == 0, done.stderr
     assert "log_evidence" in done.stdout
+    assert not written
+    assert ".[examples]" in without_extra.stderr

@@ -230,6 +230,25 @@ def test_killing_a_dask_worker_changes_nothing(client, tmp_path):
         external.simulate(key=0)
 
 
+@pytest.mark.slow
+def test_a_cluster_that_loses_a_worker_gives_the_same_draws(client, tmp_path):
+    def draws(executor):
+        def fn(k):
+            if executor_given and 0.9 < k < 1.1 and not (tmp_path / "killed").exists():
+                (tmp_path / "killed").touch()
+                os.kill(os.getpid(), signal.SIGKILL)
+            return [k, k**2]
+
+        executor_given = executor is not None
+        with pm.Model():
+            predicted = pf.External(fn, 2, executor)(k=pm.Uniform("k", 0, 10))
+            pf.Unfalsified("y", predicted, pf.ErrorSidak(0.05), observed=[1, 1])
+            return pf.sample(25, particles=100, random_seed=0, progressbar=False).posterior
+
+    assert draws(client).equals(draws(None))
+    assert (tmp_path / "killed").exists()
+
+
 def test_a_pickled_model_keeps_its_executor():
     def fn(k):
         return threading.current_thread() is not threading.main_thread()
