@@ -35,7 +35,7 @@ def compare(idatas: Mapping[str, xr.DataTree], prior: ClassPrior = None) -> pd.D
     ValueError
         If the evidences do not mean the same thing.
     NotConverged
-        If a class's run did not converge.
+        If a class's run did not converge, or had too few draws for its lack of survivors to count.
     """
     records = comparable_records(idatas)
     log_prior = _log_prior(list(idatas), prior)
@@ -43,6 +43,18 @@ def compare(idatas: Mapping[str, xr.DataTree], prior: ClassPrior = None) -> pd.D
     logs = np.array([estimate.log_evidence for estimate in found])
     errors = np.array([estimate.se for estimate in found])
     probabilities, probability_errors = _probabilities(logs + log_prior, errors)
+    for name, record, weight in zip(records, records.values(), log_prior, strict=True):
+        # A table is the whole of its class. Rejection's draws are only a sample of theirs.
+        if record.method == "rejection" and record.log_upper_bound is not None:
+            odds = record.log_upper_bound + weight - np.logaddexp.reduce(logs + log_prior)
+            if 0 < odds < np.inf:
+                raise results.NotConverged(
+                    f"No draw of class {name!r} survived, but it had too few to show that it loses "
+                    "to the others. Give it more simulations, or use pf.sample.",
+                    idatas[name],
+                )
+            # The bound is three survivors' worth, and one is the scale of the doubt.
+            probability_errors = np.hypot(probability_errors, np.exp(min(odds, 0)) / 3)
     table = pd.DataFrame(
         {
             "log_evidence": logs,

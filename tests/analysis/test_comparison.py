@@ -98,6 +98,15 @@ def test_one_unconverged_class_gives_no_table_and_loses_no_work():
         pf.compare(caught.value.results)
 
 
+def test_too_few_rejection_draws_do_not_rule_a_class_out(classes):
+    unlucky = pf.sample_rejection(20, model=within(10), random_seed=0)
+    with pytest.raises(pf.NotConverged, match="too few"):
+        pf.compare({"unlucky": unlucky, "wide": classes["wide"]})
+    empty = pf.sample_rejection(10_000, model=within(0.4), random_seed=0)
+    table = pf.compare({"empty": empty, "narrow": classes["narrow"]})
+    assert table.loc["empty", "probability"] == 0 < table.loc["empty", "probability_se"] < 0.01
+
+
 def test_a_result_from_another_sampler_is_refused():
     with pytest.raises(ValueError, match="not a pymc-falsify result"):
         pf.compare({"nuts": xr.DataTree()})
