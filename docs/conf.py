@@ -1,3 +1,8 @@
+import logging
+
+# PyTensor logs how it read its configuration, which a quiet build would print.
+logging.getLogger("pytensor").propagate = False
+
 project = "pymc-falsify"
 extensions = ["myst_nb", "sphinx.ext.autodoc", "sphinx.ext.napoleon"]
 html_theme = "furo"
@@ -12,3 +17,4 @@ autodoc_typehints = "none"
 autodoc_member_order = "bysource"
 napoleon_use_ivar = True
 napoleon_use_rtype = False
+autodoc_inherit_docstrings = False

@@ -63,7 +63,7 @@ def oscillator(
 
 
 def bouc_wen(n: float | str = 2, forcing: Forcing | None = None) -> ModelClass:
-    """m x'' + c x' + z = force, with z' = A x' - alpha |x'| z |z|ⁿ⁻¹ - beta x' |z|ⁿ.
+    """`m x'' + c x' + z = force`, with `z' = A x' - alpha |x'| z |z|ⁿ⁻¹ - beta x' |z|ⁿ`.
 
     The priors are those of Ben Abdessalem, Dervilis, Wagg and Worden (2016), whose data have
     n = 2.
