@@ -118,7 +118,8 @@ def labelled(
 ) -> xr.Dataset:
     """Arrays named after the model's variables, with its `dims` and `coords`."""
     named_dims, labels = (model.named_vars_to_dims, model.coords) if model else ({}, {})
-    variables, sizes = {}, {}
+    variables = {}
+    sizes: dict[str, int] = {}
     for name, array in arrays.items():
         given = dict(enumerate(named_dims.get(name, ())))
         own = range(np.ndim(array) - len(leading))
