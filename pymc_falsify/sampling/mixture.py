@@ -205,7 +205,7 @@ def _squared_lengths(vectors: Array) -> Array:
 def triangular_factor(root: Array) -> tuple[Array, Array]:
     """The lower triangular L with L Lᵀ = root rootᵀ, and its inverse, however thin that is."""
     scale = np.linalg.norm(root, axis=1)
-    factor = np.linalg.qr((root / scale[:, None]).T, mode="r").T
+    factor = np.linalg.qr((root / scale[:, None]).T).R.T
     factor = factor * np.where(np.diag(factor) < 0, -1, 1) + 1e-14 * np.eye(len(scale))
     return scale[:, None] * factor, np.tril(np.linalg.inv(factor)) / scale
 
