@@ -165,8 +165,7 @@ class Engine:
         if self.target.is_stochastic:
             self._require_more_than_bad_luck(best)
         # A better fit far out in the prior's tails is no sign of a missed basin.
-        credible = state.closest[state.closest.log_prior >= search.prior_floor]
-        floor = self.target.shortfall(credible).min(initial=np.inf)
+        floor = self.target.shortfall(self._credible()).min(initial=np.inf)
         agreeing = sum(shortfall <= 1.15 * floor for shortfall in state.shortfalls)
         confirmed = agreeing >= 2 and len(state.shortfalls) >= (2 if search.scouts else 3)
         # On a rugged fit no two may agree. Then it is enough that the largest found nothing new.
@@ -243,13 +242,25 @@ class Engine:
     def _start_path(self) -> None:
         state = self.state
         state.phase = "done"
-        if state.settings.thresholds:
-            found = state.importance and state.importance.resampled(500, self.lab.rng)
-            assert state.closest is not None
-            state.path = EvidencePath.start(
-                self.target, state.settings.thresholds, found or state.closest
-            )
-            state.phase = "path"
+        if not state.settings.thresholds:
+            return
+        doubtful_from = np.inf
+        if state.importance is not None:
+            found = state.importance.resampled(500, self.lab.rng)
+        elif (found := self._credible()) and not state.search.is_in_tail:
+            # The search stopped a little short of the best fit.
+            best = found.scores[:, 0].min()
+            doubtful_from = best - 0.1 * (best - self.target.goals[0])
+        state.path = EvidencePath.start(
+            self.target, state.settings.thresholds, found, doubtful_from
+        )
+        state.phase = "path"
+
+    def _credible(self) -> Particles:
+        """The closest models, without the scouts' optima far out in the prior's tails."""
+        closest = self.state.closest
+        assert closest is not None
+        return closest[closest.log_prior >= self.state.search.prior_floor]
 
     def _step_path(self) -> None:
         state = self.state

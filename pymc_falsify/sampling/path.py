@@ -27,12 +27,16 @@ class EvidencePath:
     log_evidences: list[float] = field(default_factory=list)
     errors: list[float] = field(default_factory=list)
     importance: Importance | None = None
+    #: A threshold between this and the best fit seen may or may not have survivors.
+    doubtful_from: float = np.inf
 
     @classmethod
-    def start(cls, target: Target, settings: list[float], found: Particles) -> Self:
+    def start(
+        cls, target: Target, settings: list[float], found: Particles, doubtful_from: float
+    ) -> Self:
         thresholds = target.terms[0].rule.thresholds(np.array(settings), target.observed[0])
         order = np.argsort(thresholds)
-        return cls(np.array(settings)[order], thresholds[order], found)
+        return cls(np.array(settings)[order], thresholds[order], found, doubtful_from=doubtful_from)
 
     @property
     def is_complete(self) -> bool:
@@ -47,16 +51,18 @@ class EvidencePath:
                 met = [part[level.contains(part)] for part in trail]
                 seeds = Particles.join([seeds, Particles.join(met)[:size]])
             if not len(seeds):
-                # The search stopped a little short of the floor, so just below it is unknown.
-                floor, goal = self.stricter.scores[:, 0].min(), lab.target.goals[0]
-                unknown = level.cuts[0] > floor - 0.1 * (floor - goal)
+                unknown = level.cuts[0] > self.doubtful_from
                 self._record(*((np.nan, np.nan) if unknown else (-np.inf, 0.0)))
                 return
-            self.importance = Importance(level, seeds, size / 2, size, prior_fraction=0.05)
+            # What a stricter threshold keeps of the prior, this one keeps too.
+            known = np.exp([] if lab.target.is_weighted else self.log_evidences)
+            share = float(np.nanmax([0.05, *known]))
+            self.importance = Importance(level, seeds, size / 2, size, prior_fraction=share)
         self.importance.step(lab)
         if self.importance.outcome == "done":
             self.stricter = self.importance.resampled(size, lab.rng)
-            self._record(self.importance.answer.log_evidence, self.importance.answer.se)
+            answer, most = self.importance.answer, np.inf if lab.target.is_weighted else 0.0
+            self._record(min(answer.log_evidence, most), answer.se)
         elif self.importance.outcome == "failed":
             self._record(np.nan, np.nan)
 

@@ -71,6 +71,11 @@ class Search:
     def was_rugged(self) -> bool:
         return self.hardest >= self.max_sweeps
 
+    @property
+    def is_in_tail(self) -> bool:
+        assert self.population is not None
+        return bool(np.median(self.population.log_prior) < self.prior_floor)
+
     def step(self, lab: Lab) -> None:
         if self.scouts is not None and not self.scouts.is_done:
             self.scouts.step(lab)
@@ -139,11 +144,10 @@ class Search:
             self._stall(lab)
 
     def _has_stalled(self, lab: Lab) -> bool:
-        assert self.population is not None
         target, columns = lab.target, self._columns(lab)
         window, share, slowdown = 8 + 1.4 * target.space.dimension, 0.01, 0.8
         survivor_known = self.optima and target.final_level.contains(self.optima).any()
-        if np.median(self.population.log_prior) < self.prior_floor and not survivor_known:
+        if self.is_in_tail and not survivor_known:
             # In an unbounded prior's tail the fit creeps on for ever. At this pace, survivors
             # would hold under exp(-100) of the prior.
             window, share, slowdown = window / 2, 0.04, 1.1
