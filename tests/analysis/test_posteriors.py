@@ -73,7 +73,7 @@ def test_loo_of_an_exact_result_matches_the_closed_form():
 
 
 def test_chains_start_at_distinct_draws():
-    model = polynomial(1)
+    model = polynomial(1, pf.Likelihood(0.05))
     idata = run(model)
     starts = [start["coefficients"] for start in pf.start_from(idata, 6, model=model)["initvals"]]
     assert len(np.unique(starts, axis=0)) == 6
