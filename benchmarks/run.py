@@ -1,4 +1,4 @@
-"""Every benchmark in one run: `make bench`. It takes about 40 minutes.
+"""Every benchmark in one run: `make bench`. It takes about 45 minutes.
 
 python benchmarks/run.py [SEEDS_FOR_NAUTILUS_AND_PYABC]
 
