@@ -56,4 +56,5 @@ hidden = dict.fromkeys(["point_estimate", "point_estimate_text", "credible_inter
 layout = {"layout": "constrained", "figsize": (12, 6)}
 figure = az.plot_dist(found, col_wrap=3, visuals=hidden, figure_kwargs=layout)
 figure.add_legend("model", title="", loc="outside right upper")
+figure.get_target("k5", {}).locator_params(axis="x", nbins=4)
 figure.savefig("cubic_quintic.png")

@@ -54,7 +54,9 @@ def test_a_clean_install_runs_the_readmes_example(sources, kind, python, tmp_pat
     subprocess.run(
         [installed, "-m", "pip", "install", "-q", "--no-compile", sources[kind]], check=True
     )
-    (tmp_path / "first.py").write_text(code_of(ROOT / "README.md", blocks=1) + CHECK, encoding="utf-8")
+    (tmp_path / "first.py").write_text(
+        code_of(ROOT / "README.md", blocks=1) + CHECK, encoding="utf-8"
+    )
     # Nobody, not even root, can write below a file.
     environment = {"PATH": os.environ["PATH"], "HOME": str(tmp_path / "first.py" / "home")}
     before = set((tmp_path / "env").rglob("*"))
