@@ -8,9 +8,11 @@ A *forward Op* is a simulator. It takes a whole population at once and says, for
 whether the run finished.
 """
 
+import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import IntEnum
+from functools import cache
 from typing import Any, ClassVar, Protocol, Self
 
 import numpy as np
@@ -63,14 +65,14 @@ class Rule(Protocol):
     def bind(self, inputs: Sequence[TensorVariable]) -> Self:
         """The same rule over other `inputs`."""
 
-    def at(self, setting: float) -> Self:
-        """The same rule at another φ or tolerance."""
-
     def misfit(self, prediction: TensorVariable, observed: TensorVariable) -> TensorVariable:
         """The vector of residuals in units of their errors, for least squares."""
 
     def identity(self, observed: Array) -> dict[str, str]:
         """What two evidences must share to be comparable, in words that can be stored."""
+
+    def at(self, setting: float) -> Self:
+        """The same rule at another φ or tolerance."""
 
     def kernel(self) -> Self:
         """The weighted form of the rule."""
@@ -184,6 +186,17 @@ class ForwardOp(Op):
     def explain_unfinished(self) -> str:
         """A sentence on why runs were not finished, and what the user can do."""
         raise NotImplementedError
+
+
+@cache
+def call_python_from_numba(op_type: type[Op]) -> None:
+    """Let compiled graphs run such an Op's `perform`. Call it late: numba is slow to import."""
+    from pytensor.link.numba.dispatch.basic import generate_fallback_impl, numba_funcify
+
+    @numba_funcify.register(op_type)
+    def call_python(op: Op, node: Apply, **kwargs: Any) -> Any:
+        with warnings.catch_warnings(action="ignore"):  # calling Python is the purpose
+            return generate_fallback_impl(op, node)
 
 
 @_vectorize_node.register(TermMarker)

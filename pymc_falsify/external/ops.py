@@ -1,11 +1,9 @@
 """An outside simulator in a graph."""
 
 import math
-import warnings
 import weakref
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cache
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -15,7 +13,7 @@ from pytensor.graph.basic import Apply, Variable
 from pytensor.graph.fg import FunctionGraph
 from pytensor.graph.rewriting.basic import dfs_rewriter, node_rewriter
 
-from pymc_falsify.contracts import Array, ForwardOp
+from pymc_falsify.contracts import Array, ForwardOp, call_python_from_numba
 
 if TYPE_CHECKING:
     from pymc_falsify.external.simulator import External
@@ -67,7 +65,7 @@ class ExternalOp(ForwardOp):
         self.__dict__.update(state, _external=lambda: state["_external"])
         # A compiled function that is sent to another process is linked again, but not rewritten.
         if self.strict:
-            _register_with_numba()
+            call_python_from_numba(ExternalOp)
 
     def make_node(self, accuracy: Any, parameters: Any) -> Apply:
         inputs = [pt.as_tensor_variable(accuracy), pt.as_tensor_variable(parameters)]
@@ -105,19 +103,9 @@ class ExternalOp(ForwardOp):
 @node_rewriter([ExternalOp])
 def _make_strict(graph: FunctionGraph, node: Apply) -> list[Variable] | None:
     """The sampler never compiles a graph. Whatever does would take NaN for a verdict."""
-    _register_with_numba()
+    call_python_from_numba(ExternalOp)
     op = node.op
     return None if op.strict else ExternalOp(op.external, op.layout, strict=True)(*node.inputs)
 
 
 optdb.register("pymc_falsify_strict", dfs_rewriter(_make_strict), "minimum_compile", position=0.005)
-
-
-@cache
-def _register_with_numba() -> None:
-    from pytensor.link.numba.dispatch.basic import generate_fallback_impl, numba_funcify
-
-    @numba_funcify.register(ExternalOp)
-    def call_python(op: ExternalOp, node: Apply, **kwargs: Any) -> Any:
-        with warnings.catch_warnings(action="ignore"):  # calling Python is the purpose
-            return generate_fallback_impl(op, node)

@@ -1,8 +1,6 @@
 """NumPy inside a graph, and what becomes of this package's Ops when PyTensor compiles one."""
 
-import warnings
 from collections.abc import Callable, Sequence
-from functools import cache
 from typing import Any
 
 import numpy as np
@@ -15,7 +13,7 @@ from pytensor.graph.replace import _vectorize_node
 from pytensor.graph.rewriting.basic import dfs_rewriter, node_rewriter
 from pytensor.tensor.variable import TensorVariable
 
-from pymc_falsify.contracts import Array, TermMarker
+from pymc_falsify.contracts import Array, TermMarker, call_python_from_numba
 
 
 class Computed(Op):
@@ -39,7 +37,7 @@ class Computed(Op):
         # A compiled function that is sent to another process is linked again, but not rewritten.
         self.__dict__.update(state)
         if self.compiled:
-            _register_with_numba()
+            call_python_from_numba(Computed)
 
     def make_node(self, *inputs: Any) -> Apply:
         tensors = [pt.as_tensor_variable(value) for value in inputs]
@@ -67,7 +65,7 @@ def _lower(graph: FunctionGraph, node: Apply) -> list[Variable] | None:
     if node.op.graph is not None:
         return [node.op.graph(*node.inputs)]
     node.op.compiled = True
-    _register_with_numba()
+    call_python_from_numba(Computed)
     return None
 
 
@@ -79,13 +77,3 @@ optdb.register(
     "minimum_compile",
     position=0.005,
 )
-
-
-@cache
-def _register_with_numba() -> None:
-    from pytensor.link.numba.dispatch.basic import generate_fallback_impl, numba_funcify
-
-    @numba_funcify.register(Computed)
-    def call_python(op: Computed, node: Apply, **kwargs: Any) -> Any:
-        with warnings.catch_warnings(action="ignore"):  # calling NumPy is the purpose
-            return generate_fallback_impl(op, node)
