@@ -184,6 +184,38 @@ def kernel_beside_a_likelihood():
     return model, np.log(integrate.quad(density, 1 - reach, 1 + reach, points=[1])[0])
 
 
+def many_modes(rule, as_potential=False):
+    """Three sines, each of which meets its measurement at several angles: 32 modes in all."""
+    ends, data = np.pi * np.array([4, 4, 2]), np.array([0.3, -0.5, 0.7])
+    with pm.Model() as model:
+        sines = pt.sin(pm.Uniform("x", 0, ends))
+        if as_potential:
+            pm.Potential("y", pm.logp(pm.Normal.dist(sines, 0.01), data).sum())
+        else:
+            pf.Unfalsified("y", sines, rule, observed=data)
+    if not rule.exact:
+        widths = np.arcsin(data + 0.01 * sidak(3)) - np.arcsin(data - 0.01 * sidak(3))
+        return model, np.log(widths / np.pi).sum()
+    angles = np.linspace(-np.pi / 2, np.pi / 2, 20_001)
+    densities = stats.norm.pdf(np.sin(angles), data[:, None], 0.01)
+    return model, np.log(integrate.trapezoid(densities, angles) / np.pi).sum()
+
+
+def interchangeable_sinusoids(count):
+    """Any of `count` frequencies can play any part, among many wrong local optima."""
+    times, true = np.arange(60), np.array([0.5, 1.4, 2.3])[:count]
+    data = np.sin(times[:, None] * true).sum(axis=1) + np.random.default_rng(0).normal(0, 0.1, 60)
+    with pm.Model() as model:
+        frequencies = pm.Uniform("w", 0, np.pi, shape=count)
+        prediction = pt.sin(times[:, None] * frequencies).sum(axis=1)
+        pf.Unfalsified("y", prediction, pf.Likelihood(0.1), observed=data)
+    offsets = np.linspace(-0.004, 0.004, 25)
+    grid = true + np.stack(np.meshgrid(*[offsets] * count), axis=-1).reshape(-1, count)
+    logs = stats.norm.logpdf(np.sin(times[:, None] * grid[:, None]).sum(axis=2), data, 0.1)
+    cell = count * np.log((offsets[1] - offsets[0]) / np.pi)
+    return model, special.logsumexp(logs.sum(axis=1)) + cell + special.gammaln(count + 1)
+
+
 PROBLEMS = {
     "needle": needle,
     "needle with uniform errors": needle_with_uniform_errors,

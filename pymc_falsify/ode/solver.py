@@ -32,9 +32,7 @@ class Rung(NamedTuple):
 _STIFF = Rung(Method(Adaptive, RODAS4), 1e-2)
 SMOOTH = (
     Rung(Method(OnGrid, TSITOURAS5), 0.2),
-    Rung(Method(OnGrid, TSITOURAS5), 0.15, substeps=2),
-    Rung(Method(OnGrid, TSITOURAS5), 0.15, substeps=4),
-    Rung(Method(OnGrid, TSITOURAS5), 0.15, substeps=8),
+    *(Rung(Method(OnGrid, TSITOURAS5), 0.15, substeps) for substeps in (2, 4, 8, 16)),
     Rung(Method(Adaptive, TSITOURAS5), 1e-3),
     _STIFF,
 )

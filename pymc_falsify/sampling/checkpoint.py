@@ -3,6 +3,7 @@
 import json
 import os
 import zipfile
+from collections.abc import Iterator
 from dataclasses import fields, is_dataclass
 from pathlib import Path
 from typing import Any
@@ -11,6 +12,7 @@ import numpy as np
 
 from pymc_falsify import results
 from pymc_falsify.contracts import Array
+from pymc_falsify.sampling.census import Census
 from pymc_falsify.sampling.engine import Settings, State
 from pymc_falsify.sampling.importance import Importance, Round
 from pymc_falsify.sampling.lab import Tally
@@ -29,7 +31,7 @@ FORMAT_VERSION = 1
 _N_PROBES = 8
 _STORED = (
     *(Anchor, Proposer, Importance, Level, Mixture, Mover, Particles, EvidencePath, Round),
-    *(Scouts, Search, Settings, Shear, Stage, State, Tally, Warp),
+    *(Census, Scouts, Search, Settings, Shear, Stage, State, Tally, Warp),
 )
 _CLASSES = {stored.__name__: stored for stored in _STORED}
 
@@ -58,6 +60,7 @@ class Checkpoint:
             "kept_shapes": self._target.kept_shapes,
             "probes": _encode(self._probes, arrays),
             "state": _encode(state, arrays),
+            "scouted": _encode(self._scouted_runs(state), arrays),
         }
         # One array per type: a state has thousands of small ones.
         packed: dict[str, Any] = {
@@ -90,13 +93,25 @@ class Checkpoint:
             raise self._refusal(f"it is of another model, with variables {stored['variables']}")
         if None not in (content["seed"], self._seed) and content["seed"] != self._seed:
             raise self._refusal(f"it was started with random_seed={content['seed']}")
-        state = _decode(content["state"], arrays)
+        state, scouted = _decode([content["state"], content.get("scouted")], arrays)
         if state.settings != settings:
             raise self._refusal(f"it was started with {state.settings}, not {settings}")
         self._target.kept_shapes = [tuple(shape) for shape in content["kept_shapes"]]
         self._probes = _decode(content["probes"], arrays)
         self._check_probes(content["simulators"] == self._simulators())
+        if self._target.costly:
+            # Scouts come back to where they stand, and to some particles.
+            held = Particles.join(list(_all_particles([state, scouted])))
+            if held := held[np.isfinite(held.log_weight)].distinct():
+                self._target.remember(held, state.tally.accuracy)
         return state
+
+    def _scouted_runs(self, state: State) -> Particles | None:
+        """Of a costly simulator, which still remembers them."""
+        if not self._target.costly or (scouts := state.search.scouts) is None:
+            return None
+        log_prior = self._target.space.log_prior(scouts.points)
+        return self._target(scouts.points, log_prior, state.tally.accuracy, seed=0)
 
     def _choose_probes(self, state: State) -> Particles:
         seen = state.search.population or state.search.visits[0]
@@ -138,6 +153,14 @@ class Checkpoint:
             f"Cannot resume from {str(self._path)!r}: {reason}. The file was left as it is. "
             "Choose another path, or delete it to start again."
         )
+
+
+def _all_particles(value: Any) -> Iterator[Particles]:
+    if isinstance(value, Particles):
+        yield value
+    elif is_dataclass(value) or isinstance(value, list):
+        for member in value if isinstance(value, list) else vars(value).values():
+            yield from _all_particles(member)
 
 
 def _encode(value: Any, arrays: dict[str, bytearray]) -> Any:

@@ -1,8 +1,9 @@
 """The sampler as a state machine: each `step` spends one batch of simulations.
 
-A search anneals a population to the final level, and the importance stage measures what it
-found. The search is repeated with more particles while it stalls, or while there are signs that
-it missed something. Where no mixture fits the target, independent islands measure it instead.
+A search anneals a population to the final level, a census looks for modes that it lost, and the
+importance stage measures what both found. The search is repeated with more particles while it
+stalls, or while there are signs that it missed something. Where no mixture fits the target,
+independent islands measure it instead.
 
 All that changes is in `State`, which holds plain data and can be stored between any two steps.
 """
@@ -13,8 +14,11 @@ from typing import Any, Literal
 import numpy as np
 
 from pymc_falsify.contracts import Array
+from pymc_falsify.sampling.census import Census
 from pymc_falsify.sampling.importance import Importance, Round
 from pymc_falsify.sampling.lab import Lab, Tally, Unfinished
+from pymc_falsify.sampling.mixture import Anchor
+from pymc_falsify.sampling.moves import Proposer
 from pymc_falsify.sampling.particles import Level, Particles
 from pymc_falsify.sampling.path import EvidencePath
 from pymc_falsify.sampling.schedule import Stage
@@ -39,7 +43,7 @@ class State:
     settings: Settings
     random_state: dict[str, Any]
     search: Search
-    phase: Literal["search", "importance", "islands", "path", "done"] = "search"
+    phase: Literal["search", "census", "importance", "islands", "path", "done"] = "search"
     falsified: bool = False
     tally: Tally = field(default_factory=Tally)
     #: The levels of each finished search.
@@ -48,6 +52,7 @@ class State:
     shortfalls: list[float] = field(default_factory=list)
     closest: Particles | None = None
     trail: list[Particles] = field(default_factory=list)
+    census: Census | None = None
     importance: Importance | None = None
     #: The log evidence and standard error before the latest search.
     earlier: list[float] | None = None
@@ -95,8 +100,32 @@ class Engine:
             return
         state.searches.append(search.stages)
         state.trail += search.trail
+        if search.scouts is None:
+            self._after_search([])
+            return
+        assert search.population is not None
+        points, reached = search.population.points, search.outcome == "reached"
+        mixture = Proposer.fit(points, [], self.lab.rng).mixture if reached else None
+        state.census = Census(points, mixture, float(search.scouts.costs.min()))
+        state.phase = "census"
+
+    def _step_census(self) -> None:
+        state, census, scouts = self.state, self.state.census, self.state.search.scouts
+        assert census is not None and scouts is not None
+        census.step(scouts, self.lab)
+        if not census.is_done:
+            return
+        state.census = None
+        if census.was_overtaken(scouts):
+            self._search_again("Each new search finds a better fit, so they cannot be reconciled.")
+            state.search.scouts = scouts
+        else:
+            self._after_search(census.modes)
+
+    def _after_search(self, modes: list[Anchor]) -> None:
+        state, search = self.state, self.state.search
         if search.outcome == "reached":
-            self._start_importance(Particles.join(search.visits))
+            self._start_importance(Particles.join(search.visits), modes)
         elif state.importance is not None:
             self._start_path()  # the earlier search found more, and its answer stands
         elif search.outcome == "barren":
@@ -104,7 +133,7 @@ class Engine:
         else:
             self._after_stall()
 
-    def _start_importance(self, found: Particles) -> None:
+    def _start_importance(self, found: Particles, modes: list[Anchor]) -> None:
         state, settings = self.state, self.state.settings
         level = self.target.final_level
         found = found[level.contains(found)]
@@ -119,6 +148,7 @@ class Engine:
             batch=2 * settings.particles,
             prior_fraction=float(np.exp(-max(information, 0))),
             anchors=state.search.anchors(seeds.points, self.lab),
+            modes=modes,
         )
         state.phase = "importance"
 
@@ -207,7 +237,7 @@ class Engine:
         # A first stall is confirmed at the same size if fresh scouts back it up.
         confirming = len(state.shortfalls) == len(state.searches) == 1 and state.search.scouts
         state.search = new_search(self.target, state.search.size * (1 if confirming else 2))
-        state.phase = "search"
+        state.search.is_repeat, state.phase = True, "search"
 
     def _n_islands(self) -> int:
         """The same number for each chain, and even, so that they split into two halves."""
@@ -265,7 +295,7 @@ class Engine:
     def _step_path(self) -> None:
         state = self.state
         assert state.path is not None
-        state.path.step(self.lab, state.trail, state.settings.particles)
+        state.path.step(self.lab, state.trail, state.settings.particles, state.search.scouts)
         if state.path.is_complete:
             state.phase = "done"
 

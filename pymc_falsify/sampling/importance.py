@@ -7,6 +7,7 @@ mixture count towards the answer.
 """
 
 from dataclasses import dataclass, field
+from itertools import compress
 from typing import Literal
 
 import numpy as np
@@ -77,6 +78,9 @@ class Importance:
     #: The annealing's estimate of the share of the prior that the target fills.
     prior_fraction: float
     anchors: list[Anchor] = field(default_factory=list)
+    #: Each gets a component of its own wherever the fitted ones leave it out.
+    modes: list[Anchor] = field(default_factory=list)
+    most_modes_lacked: int = 0
     rounds: list[Round] = field(default_factory=list)
     needs_fit: bool = True
     outcome: Literal["done", "failed"] | None = None
@@ -168,7 +172,12 @@ class Importance:
             iterations=12,
             max_points=max(3000, 400 * dimension),
             anchors=self.anchors,
+            more_components=self.most_modes_lacked,
         ).with_halos(0.3, 1.9 ** min(1, 5 / dimension))
+        lacked = list(compress(self.modes, mixture.lacks(self.modes)))
+        shares = np.array([mode.share for mode in lacked])
+        self.most_modes_lacked = max(self.most_modes_lacked, int((shares > 1e-3).sum()))
+        mixture = mixture.with_anchors(lacked, (shares + 0.002) / max(1 - shares.sum(), 0.2))
         # A target that fills much of the prior is best drawn from the prior itself.
         prior_share = 1.0 if self.prior_fraction > 0.5 else max(self.prior_fraction, 0.02)
         self.rounds.append(Round(mixture, prior_share))

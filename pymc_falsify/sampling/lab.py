@@ -68,6 +68,11 @@ class Lab:
             self.tally.n_simulations += n
         return misfits
 
+    def credit_repeats(self, n: int) -> None:
+        """So many of the next points were run before, which a costly simulator remembers."""
+        if self.target.costly:
+            self.tally.n_simulations -= n
+
     def require(self, n_simulations: float) -> None:
         if self.tally.n_simulations + n_simulations > self.budget:
             raise Unfinished(

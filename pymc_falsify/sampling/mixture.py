@@ -1,7 +1,7 @@
 """A mixture of Student t laws fitted to particles: the proposal for moves and for reweighting."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from math import lgamma
 from typing import Self
 
@@ -27,6 +27,12 @@ class Anchor:
     mean: Array
     factor: Array
     inverse: Array
+    #: For a mode, a guess at its share of the mass.
+    share: float = 1.0
+
+    @property
+    def log_volume(self) -> float:
+        return float(np.log(np.diag(self.factor)).sum())
 
 
 @dataclass
@@ -56,6 +62,7 @@ class Mixture:
         iterations: int,
         max_points: int,
         anchors: Sequence[Anchor] = (),
+        more_components: int = 0,
     ) -> Self:
         """Fit by expectation-maximisation. The result does not depend on the points' units."""
         points, weights = _thinned(points, weights, max_points, rng)
@@ -70,8 +77,10 @@ class Mixture:
 
         dimension = points.shape[1]
         per_component = 20 + (0.75 + dimension / 10) * dimension * (dimension + 3)
-        count = int(np.clip(1 / (evened @ evened) / per_component, 1, MAX_COMPONENTS))
-        freedom = max(5.0, dimension)
+        size = 1 / (evened @ evened)
+        count = int(np.clip(size / per_component, 1, MAX_COMPONENTS))
+        count += min(more_components, int(size / (4 * dimension)))
+        freedom = _freedom(dimension)
         shares, *fitted = _maximise(
             whitened, weights, _seed_clusters(whitened, weights, count, rng), freedom, iterations
         )
@@ -95,14 +104,8 @@ class Mixture:
         n_flat = len(components)
         if shears or warps:
             components.append((broad_share * 0.1, BROAD_FREEDOM, _ellipsoid(points, weights)))
-        # The best optimum comes first and gets the most.
-        ranks = 1 / np.arange(1, len(anchors) + 1)
-        components += [
-            (ANCHOR_SHARE * rank / ranks.sum(), freedom, anchor)
-            for rank, anchor in zip(ranks, anchors, strict=True)
-        ]
         shares, freedoms, shapes = zip(*components, strict=True)
-        return cls(
+        mixture = cls(
             np.array(shares) / sum(shares),
             np.array([shape.mean for shape in shapes]),
             np.array([shape.factor for shape in shapes]),
@@ -112,6 +115,30 @@ class Mixture:
             warps,
             n_flat,
         )
+        # The best optimum comes first and gets the most.
+        ranks = 1 / np.arange(1, len(anchors) + 1)
+        return mixture.with_anchors(anchors, ANCHOR_SHARE * ranks / ranks.sum())
+
+    def with_anchors(self, anchors: Sequence[Anchor], weights: Array) -> Self:
+        """The mixture with these components too. Its own weigh 1 against their `weights`."""
+        if not anchors:
+            return self
+        return replace(
+            self,
+            weights=np.append(self.weights, weights) / (1 + weights.sum()),
+            means=np.concatenate([self.means, [anchor.mean for anchor in anchors]]),
+            factors=np.concatenate([self.factors, [anchor.factor for anchor in anchors]]),
+            inverses=np.concatenate([self.inverses, [anchor.inverse for anchor in anchors]]),
+            freedom=np.append(self.freedom, np.full(len(anchors), _freedom(self.means.shape[1]))),
+        )
+
+    def lacks(self, modes: Sequence[Anchor]) -> Array:
+        """Whether the density at each mode is far below what its share of the mass calls for."""
+        if not modes:
+            return np.zeros(0, dtype=bool)
+        log_peak = -self.means.shape[1] / 2 * np.log(2 * np.pi)
+        due = np.array([np.log(mode.share) + log_peak - mode.log_volume for mode in modes])
+        return self.log_density(np.array([mode.mean for mode in modes])) < due - 2
 
     def with_halos(self, share: float, width: float) -> Self:
         """The mixture with a wider copy of each fitted component, to cover what the fit missed."""
@@ -188,6 +215,10 @@ class Mixture:
         logs = _log_kernels(peaks, self.inverses, self.freedom[:, None], distances)
         logs[: self.n_flat] += log_jacobian
         return logs
+
+
+def _freedom(dimension: int) -> float:
+    return max(5.0, dimension)
 
 
 def _log_kernels(

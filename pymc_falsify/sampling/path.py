@@ -11,9 +11,11 @@ from typing import Self
 import numpy as np
 
 from pymc_falsify.contracts import Array
+from pymc_falsify.sampling.census import find_modes
 from pymc_falsify.sampling.importance import Importance
 from pymc_falsify.sampling.lab import Lab
 from pymc_falsify.sampling.particles import Particles
+from pymc_falsify.sampling.scouts import Scouts
 from pymc_falsify.sampling.target import Target
 
 
@@ -42,7 +44,7 @@ class EvidencePath:
     def is_complete(self) -> bool:
         return len(self.log_evidences) == len(self.settings)
 
-    def step(self, lab: Lab, trail: list[Particles], size: int) -> None:
+    def step(self, lab: Lab, trail: list[Particles], size: int, scouts: Scouts | None) -> None:
         if self.importance is None:
             level = lab.target.level_at(self.thresholds[len(self.log_evidences), None])
             seeds = self.stricter[level.contains(self.stricter)][: size // 4]
@@ -57,7 +59,8 @@ class EvidencePath:
             # What a stricter threshold keeps of the prior, this one keeps too.
             known = np.exp([] if lab.target.is_weighted else self.log_evidences)
             share = float(np.nanmax([0.05, *known]))
-            self.importance = Importance(level, seeds, size / 2, size, prior_fraction=share)
+            modes = find_modes(scouts, seeds.points, lab)[0] if scouts else []
+            self.importance = Importance(level, seeds, size / 2, size, share, modes=modes)
         self.importance.step(lab)
         if self.importance.outcome == "done":
             self.stricter = self.importance.resampled(size, lab.rng)

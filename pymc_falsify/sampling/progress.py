@@ -36,6 +36,8 @@ def _position(engine: Engine) -> tuple[str, float]:
         return ("falsified" if state.falsified else "done"), 1.0
     if state.phase == "path":
         return "thresholds", 0.95
+    if state.phase == "census":
+        return "modes", 0.7
     if state.phase == "importance":
         assert state.importance is not None
         found = state.importance.answer.effective if state.importance.rounds else 0

@@ -20,8 +20,8 @@ from pymc_falsify.sampling.schedule import Stage, has_stalled, lower_cuts, raise
 from pymc_falsify.sampling.scouts import Scouts
 from pymc_falsify.sampling.weights import effective_size, first_appearances, log_sum, resample
 
-PRIOR_BATCHES = 3
-PARTICLES_PER_SCOUT = 12
+PRIOR_BATCHES = 2
+PARTICLES_PER_SCOUT = 30
 #: Batches to spend on finding anything finite in the prior, or anything below a plateau.
 PATIENCE = 60
 _MAX_VISITS = 8
@@ -58,6 +58,8 @@ class Search:
     guides_failed: bool = False
     #: The most sweeps that any level needed.
     hardest: int = 0
+    #: Without residuals scouts are dear, and only a repeated search sends them.
+    is_repeat: bool = False
 
     @property
     def islands(self) -> int:
@@ -77,10 +79,11 @@ class Search:
         return bool(np.median(self.population.log_prior) < self.prior_floor)
 
     def step(self, lab: Lab) -> None:
-        if self.scouts is not None and not self.scouts.is_done:
+        if self.population is None and self.scouts is not None and not self.scouts.is_done:
             self.scouts.step(lab)
             if self.scouts.is_done:
                 best = self.scouts.points[np.argsort(self.scouts.costs)[:16]]
+                lab.credit_repeats(len(best))
                 self.optima = lab.run(best, lab.target.space.log_prior(best))
                 self._advance(lab)
             return
@@ -99,26 +102,31 @@ class Search:
             self.visits.append(self.population.copy())
         if len(self.visits) > _MAX_VISITS:
             self.visits, self.stride = self.visits[::-2][::-1], 2 * self.stride
-        # Far from the end, the scouts' anchors lead the way, and even mixing buys little.
-        early = self.scouts and self.islands == 1 and 0 < self.level.beta < 0.03
-        max_sweeps = self.max_sweeps / 2 if early else self.max_sweeps
-        if self.memory.mean() <= self.memory_goal or self.sweeps >= max_sweeps:
+        if self._has_mixed(lab):
             self._advance(lab)
 
     def anchors(self, points: Array, lab: Lab) -> list[Anchor]:
         return self.scouts.anchors(points, lab) if self.scouts else []
+
+    def _has_mixed(self, lab: Lab) -> bool:
+        goal, most = self.memory_goal, float(self.max_sweeps)
+        # While tempering, the scouts' anchors lead the way and even mixing buys little. Under cuts
+        # it is needed: survivors can trail off far from any optimum.
+        if self.scouts and self.islands == 1 and 0 < self.level.beta < 1:
+            sure = self.scouts.fit_within_errors(lab)
+            goal = 0.6 if sure else goal
+            if self.level.beta < 0.03:
+                most /= 4 if sure else 2
+        return bool(self.memory.mean() <= goal or self.sweeps >= most)
 
     def _leave_prior(self, lab: Lab) -> None:
         prior = Particles.join(self.visits)
         self.prior_floor = np.quantile(prior.log_prior[np.isfinite(prior.log_prior)], 0.001) - 5
         rare = effective_size(lab.target.final_level.log_factor(prior)) < 0.05 * len(prior)
         # Where many draws survive, a missed mode is small. Under weights it may still dominate.
-        if (
-            (rare or lab.target.is_weighted)
-            and len(lab.target.misfit_columns)
-            and self.scouts is None
-        ):
-            self.scouts = Scouts.start(prior, self.size // PARTICLES_PER_SCOUT, lab)
+        wanted = (rare or lab.target.is_weighted) and (lab.target.n_measurements or self.is_repeat)
+        if wanted and len(lab.target.scouted_columns) and self.scouts is None:
+            self.scouts = Scouts.start(prior, max(6, self.size // PARTICLES_PER_SCOUT), lab)
         else:
             self._advance(lab)
 

@@ -29,6 +29,8 @@ from pymc_falsify.sampling.simulators import simulate
 from pymc_falsify.sampling.space import Space
 
 N_CLOSEST = 100
+#: Without residuals, a scout's step costs simulations as the square of the dimension.
+MAX_BLIND_DIMENSIONS = 12
 
 
 class Target:
@@ -95,11 +97,13 @@ class Target:
         misfits = [term.rule.misfit(term.prediction, term.observed) for term in marked]
         self._misfits = misfits + located[1::3]
         data = [term.observed for term in marked] + located[2::3]
-        self.n_measurements = sum(np.count_nonzero(~np.isnan(evaluate(d)[0])) for d in data)
-        # Least squares descends on the continuous columns, where runs are cheap and repeatable.
-        repeatable = not self.costly and not self.is_stochastic
-        shaping = self.space.columns_of(predictions if repeatable else [])
-        self.misfit_columns = shaping[~self.space.is_integer[shaping]]
+        self.record_lengths = [np.count_nonzero(~np.isnan(evaluate(d)[0])) for d in data]
+        self.n_measurements = sum(self.record_lengths)
+        # Scouts descend on the continuous columns, where runs are repeatable.
+        shaping = self.space.columns_of(predictions or self.space.values)
+        blind = not predictions and len(shaping) > MAX_BLIND_DIMENSIONS
+        shaping = shaping[:0] if self.is_stochastic or blind else shaping
+        self.scouted_columns = shaping[~self.space.is_integer[shaping]]
         self.index_columns = shaping[self.space.is_integer[shaping]]
 
     @property
