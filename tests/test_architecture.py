@@ -5,7 +5,7 @@ import sys
 import pytest
 from locations import ROOT
 
-SHARED = {"contracts", "results", "batching", "draws", "threads"}
+SHARED = {"contracts", "results", "batching", "draws", "inputs", "threads"}
 LAYERS = {"falsifiers", "ode", "external", "sampling"}
 
 

@@ -99,7 +99,7 @@ def comparable_records(idatas: Mapping[str, xr.DataTree]) -> dict[str, results.R
         if difference := results.identity_difference(first.identity, record.identity):
             raise ValueError(
                 f"The evidences of {first_name!r} and {name!r} cannot be compared, because "
-                f"{difference}. Sample both with the same data and falsifier."
+                f"{difference}. Give both the same falsifier, and the same data in the same order."
             )
     return records
 

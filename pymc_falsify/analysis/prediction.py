@@ -14,6 +14,7 @@ from pymc_falsify import results
 from pymc_falsify.analysis.comparison import ClassPrior, compare
 from pymc_falsify.contracts import ForwardOp
 from pymc_falsify.draws import by_draw, evaluate_draws, labelled
+from pymc_falsify.inputs import check_prob
 
 #: The largest prediction, in numbers: 8 GB.
 MAX_ELEMENTS = 10**9
@@ -65,8 +66,7 @@ def bands(prediction: xr.DataArray, prob: float = 0.9) -> xr.Dataset:
         `mean`, `median`, the equal-tailed credible band from `lower` to `upper`, and the envelope
         of all the sampled survivors, from `minimum` to `maximum`.
     """
-    if not 0 < prob < 1:
-        raise ValueError(f"prob must lie between 0 and 1, not {prob}.")
+    check_prob(prob)
     flat = prediction.transpose("chain", "draw", ...)
     values = flat.values.reshape(-1, *flat.shape[2:])
     if np.isnan(values).any():

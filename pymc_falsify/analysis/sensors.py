@@ -11,6 +11,7 @@ from pymc_falsify import results
 from pymc_falsify.batching import BatchFunction
 from pymc_falsify.contracts import Array
 from pymc_falsify.falsifiers import ErrorBH, ErrorSidak, combine_errors
+from pymc_falsify.inputs import check_prob
 from pymc_falsify.sampling import columns
 from pymc_falsify.sampling.columns import Runs
 
@@ -116,8 +117,7 @@ def prediction_bounds(
         A row per quantity: the survivors' weighted `mean`, their `minimum` and `maximum`, and the
         bounds `lower` and `upper`, which add the model error to these.
     """
-    if not 0 < prob < 1:
-        raise ValueError(f"prob must lie between 0 and 1, not {prob}.")
+    check_prob(prob)
     runs = table_group(result, "runs")
     survives = runs["survives"].values
     if not survives.any():

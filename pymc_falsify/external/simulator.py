@@ -10,21 +10,18 @@ from uuid import uuid4
 
 import numpy as np
 import pytensor.tensor as pt
-from pymc.pytensorf import resolve_shapes
 from pytensor.tensor.variable import TensorVariable
 
-from pymc_falsify.batching import evaluate
 from pymc_falsify.contracts import Array, Status
 from pymc_falsify.external.executors import Workers
 from pymc_falsify.external.fingerprint import fingerprint
 from pymc_falsify.external.ops import ExternalOp, Layout
 from pymc_falsify.external.timeouts import with_timeout
+from pymc_falsify.inputs import Shape, known_shape
 
 #: Finished runs are kept up to this many bytes, after which the least recently used go.
 MEMO_BYTES = 2**28
 _BYTES_PER_ENTRY = 400
-
-type Shape = tuple[int, ...]
 
 
 class External:
@@ -236,9 +233,6 @@ def _as_tensor(value: Any) -> TensorVariable:
 
 
 def _shape_of(name: str, tensor: TensorVariable) -> Shape:
-    if None not in tensor.type.shape:
-        return tensor.type.shape
-    try:
-        return tuple(int(length) for length in evaluate(*resolve_shapes(list(tensor.shape))))
-    except ValueError:
-        raise ValueError(f"The shape of {name} is unknown. Use pt.specify_shape on it.") from None
+    if None in (shape := known_shape(tensor)):
+        raise ValueError(f"The shape of {name} is unknown. Use pt.specify_shape on it.")
+    return shape  # type: ignore[return-value]

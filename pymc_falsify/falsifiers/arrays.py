@@ -5,36 +5,14 @@ from typing import Any
 import numpy as np
 import pandas as pd
 import pytensor.tensor as pt
-from pymc.pytensorf import resolve_shapes
-from pytensor.compile import SharedVariable
-from pytensor.graph.basic import Constant, Variable
-from pytensor.graph.traversal import graph_inputs
+from pytensor.graph.basic import Variable
 from pytensor.raise_op import CheckAndRaise
 from pytensor.tensor.variable import TensorVariable
 
-from pymc_falsify.batching import evaluate
 from pymc_falsify.contracts import Array
+from pymc_falsify.inputs import Shape, as_floats, is_data, known_shape
 
 MAX_MEASUREMENTS = 10_000_000
-
-type Shape = tuple[int, ...]
-
-
-def as_floats(values: Any, name: str) -> Array:
-    """A float array with NaN where `values` is masked. A float array is not copied."""
-    try:
-        if isinstance(values, Variable):
-            values = evaluate(values)[0]
-        elif isinstance(values, np.ma.MaskedArray):
-            values = np.ma.filled(values.astype(float), np.nan)
-        elif hasattr(values, "iloc") and np.asarray(values[:1]).dtype == object:
-            values = values.to_numpy(dtype=object, na_value=np.nan)
-        array = np.asarray(values)
-        if array.dtype.kind in "cmM":
-            raise TypeError(f"its values are {array.dtype}")
-        return array if array.dtype.kind == "f" else array.astype(float)
-    except (TypeError, ValueError) as error:
-        raise ValueError(f"{name} must be an array of real numbers: {error}") from None
 
 
 def as_measurements(observed: Any) -> Array:
@@ -56,15 +34,6 @@ def as_measurements(observed: Any) -> Array:
             "there is nothing to test a model against."
         )
     return values.astype(float)
-
-
-def is_data(*variables: Variable) -> bool:
-    """Whether graphs are built from constants and `pm.Data` alone."""
-    return all(
-        isinstance(leaf, Constant)
-        or (isinstance(leaf, SharedVariable) and isinstance(leaf, TensorVariable))
-        for leaf in graph_inputs(variables)
-    )
 
 
 def match_table(prediction: Any, observed: Any) -> tuple[Array, Array, Shape]:
@@ -156,11 +125,3 @@ def with_shape_of(prediction: TensorVariable, observed: TensorVariable) -> Tenso
         ValueError, "The prediction and observed differ in shape. Give both the new size."
     )
     return check(prediction, pt.eq(prediction.shape, observed.shape).all())
-
-
-def known_shape(variable: TensorVariable) -> tuple[int | None, ...]:
-    """The shape under the present `pm.Data`, with None where only a run could tell."""
-    if None not in variable.type.shape:
-        return variable.type.shape
-    lengths = resolve_shapes(list(variable.shape))
-    return tuple(int(evaluate(length)[0]) if is_data(length) else None for length in lengths)

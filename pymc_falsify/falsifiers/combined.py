@@ -11,12 +11,13 @@ import pytensor.tensor as pt
 from pymc_falsify.batching import evaluate
 from pymc_falsify.contracts import Array
 from pymc_falsify.falsifiers import convolution
-from pymc_falsify.falsifiers.arrays import as_floats, as_measurements, is_data, is_reordering
+from pymc_falsify.falsifiers.arrays import as_measurements, is_reordering
 from pymc_falsify.falsifiers.distributions import as_law
 from pymc_falsify.falsifiers.laws import ErrorLaw, Errors, Gaussian, Graph, NormalScores
 from pymc_falsify.falsifiers.memo import Memo, digest
 from pymc_falsify.falsifiers.ops import Computed
 from pymc_falsify.falsifiers.tables import Table
+from pymc_falsify.inputs import as_floats, is_data
 
 #: Each different law is a numerical convolution of a few milliseconds.
 MAX_LAWS = 2000

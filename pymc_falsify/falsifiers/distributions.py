@@ -21,16 +21,18 @@ from pytensor.tensor.variable import TensorVariable
 
 from pymc_falsify.batching import BatchFunction, evaluate
 from pymc_falsify.contracts import Array
-from pymc_falsify.falsifiers.arrays import as_floats, is_data, known_shape, labels_of
+from pymc_falsify.falsifiers.arrays import labels_of
 from pymc_falsify.falsifiers.laws import ErrorLaw, Errors, Gaussian, Graph
 from pymc_falsify.falsifiers.memo import Memo, digest
 from pymc_falsify.falsifiers.ops import Computed
+from pymc_falsify.inputs import as_floats, is_data, known_shape
 
 #: Beyond this two-sided tail probability, PyMC's 1 − CDF is rounding noise.
 LAST_LEVEL = 1e-13
 #: The slope that stands in for a log density of -inf, per width outside the support.
 WALL = 1e15
 ONE_SIGMA_LEVEL = 0.3173105078629141
+_SYMMETRY_LEVELS = np.concatenate([np.linspace(0.05, 0.95, 19), np.geomspace(1e-2, 1e-12, 21)])
 
 
 def as_law(errors: Any) -> Errors:
@@ -107,7 +109,7 @@ class Distribution(ErrorLaw):
         self._slots = [parameter.type() for parameter in self.inputs]
         slots = dict(zip(self.inputs, self._slots, strict=True))
         self._template = graph_replace(distribution, slots) if slots else distribution
-        self._ndim = distribution.ndim
+        self._ndim, self.is_scalar = distribution.ndim, distribution.ndim == 0
         self.one_family = all(length == 1 for length in distribution.type.shape)
         self._memo = Memo(64)
 
@@ -170,7 +172,7 @@ class Distribution(ErrorLaw):
         return extremeness
 
     def extremes(self, errors: Graph) -> Graph | None:
-        return pt.stack([errors.min(), errors.max()]) if self._ndim == 0 else None
+        return pt.stack([errors.min(), errors.max()]) if self.is_scalar else None
 
     def log_density(self, error: Graph) -> Graph:
         return self._apply(pm.logp, error)
@@ -207,6 +209,24 @@ class Distribution(ErrorLaw):
         return inside, pt.abs(error - inside) * (1 / width)
 
     # What follows is NumPy, on the values of the inputs.
+
+    def surprises(self, values: tuple[Array, ...]) -> Callable[[Array], Array]:
+        """`extremeness` under a scalar law, of errors in any shape."""
+
+        def build() -> BatchFunction:
+            law, error = self.bind([pt.constant(value) for value in values]), pt.dscalar()
+            return BatchFunction([error], [law.extremeness(error)])
+
+        function = self._memo.get(("surprises", digest(*values)), build)
+        return lambda errors: function(errors.ravel())[0].reshape(errors.shape)
+
+    def centre_of_symmetry(self, values: tuple[Array, ...]) -> float | None:
+        """Of a scalar law, or None if it is skewed."""
+        lower, upper = self._interval(_SYMMETRY_LEVELS, *values)
+        middles, widths = (lower + upper) / 2, upper - lower
+        # Far out, the upper quantiles are only as good as 1 − CDF.
+        room = widths * (1e-12 + 1e-14 / _SYMMETRY_LEVELS)
+        return float(middles[0]) if (np.abs(middles - middles[0]) <= room).all() else None
 
     def _function(self, values: tuple[Array, ...], *functions: Any) -> Callable[..., list[Array]]:
         """PyMC's `functions` of an array of errors, with any leading axes."""

@@ -16,11 +16,12 @@ from pytensor.graph.traversal import ancestors
 
 from pymc_falsify.batching import BatchFunction, evaluate
 from pymc_falsify.contracts import Array, TermParts
-from pymc_falsify.falsifiers.arrays import as_measurements, is_data
+from pymc_falsify.falsifiers.arrays import as_measurements
 from pymc_falsify.falsifiers.laws import Graph
 from pymc_falsify.falsifiers.memo import digest
 from pymc_falsify.falsifiers.residuals import Residuals
 from pymc_falsify.falsifiers.term import Scorer
+from pymc_falsify.inputs import is_data
 
 ROUND_PHIS = (0.1, 0.3, 0.5, 0.7, 0.9, 0.95, 0.99, 0.999)
 

@@ -12,8 +12,8 @@ from numpy.lib.stride_tricks import sliding_window_view
 from pytensor.graph.basic import Variable
 
 from pymc_falsify.contracts import Array
-from pymc_falsify.falsifiers.arrays import as_floats
 from pymc_falsify.falsifiers.ops import Computed
+from pymc_falsify.inputs import as_floats
 
 MIN_SAMPLES = 8
 

@@ -16,7 +16,7 @@ from pytensor.tensor.variable import TensorVariable
 
 from pymc_falsify.batching import evaluate
 from pymc_falsify.contracts import Array
-from pymc_falsify.falsifiers.arrays import Shape, is_data, known_shape
+from pymc_falsify.inputs import Shape, is_data, known_shape
 
 type Graph = TensorVariable
 

@@ -7,11 +7,11 @@ import pytensor.tensor as pt
 
 from pymc_falsify.batching import BatchFunction, evaluate
 from pymc_falsify.contracts import Array
-from pymc_falsify.falsifiers.arrays import is_data
 from pymc_falsify.falsifiers.distributions import Distribution, is_constant
 from pymc_falsify.falsifiers.laws import Graph
 from pymc_falsify.falsifiers.residuals import Residuals
 from pymc_falsify.falsifiers.term import Scorer
+from pymc_falsify.inputs import is_data
 
 
 class Likelihood(Scorer):

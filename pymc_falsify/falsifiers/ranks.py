@@ -1,5 +1,6 @@
 """What the Benjamini-Hochberg rules need: scores and levels by the rank of a p-value."""
 
+from collections.abc import Callable
 from functools import cache, partial
 
 import numpy as np
@@ -7,6 +8,7 @@ import pytensor.tensor as pt
 
 from pymc_falsify.batching import evaluate
 from pymc_falsify.contracts import Array
+from pymc_falsify.falsifiers.distributions import Distribution
 from pymc_falsify.falsifiers.laws import ErrorLaw, Graph
 from pymc_falsify.falsifiers.memo import Memo, digest
 from pymc_falsify.falsifiers.ops import Computed
@@ -38,11 +40,19 @@ def largest_by_rank(residuals: Residuals) -> Graph:
     law = residuals.law
     offsets = pt.log(rank_fractions(residuals.count))[::-1]
 
-    def graph(extremeness: Graph, offsets: Graph) -> Graph:
+    def largest(extremeness: Graph, offsets: Graph) -> Graph:
         return (law.surprise(pt.sort(extremeness, axis=-1)) + offsets).max(axis=-1)
 
-    shortcut = _largest_of_normal_scores if law.has_normal_scores else _largest_of_surprises
-    return Computed(shortcut, [()], graph)(residuals.extremeness, offsets)
+    if law.has_normal_scores:
+        return Computed(_largest_of_normal_scores, [()], largest)(residuals.extremeness, offsets)
+    if not isinstance(law, Distribution) or not law.is_scalar:
+        return Computed(_largest_of_surprises, [()], largest)(residuals.extremeness, offsets)
+
+    def graph(errors: Graph, offsets: Graph, *inputs: Graph) -> Graph:
+        return largest(law.bind(inputs).extremeness(errors), offsets)
+
+    shortcut = partial(_largest_of_errors, law, Memo(2))
+    return Computed(shortcut, [()], graph)(residuals.values, offsets, *law.inputs)
 
 
 def _largest_of_surprises(surprises: Array, offsets: Array) -> tuple[Array]:
@@ -50,37 +60,60 @@ def _largest_of_surprises(surprises: Array, offsets: Array) -> tuple[Array]:
 
 
 def _largest_of_normal_scores(squares: Array, offsets: Array) -> tuple[Array]:
-    """The same, evaluating a tail only at the one or two ranks that can hold the largest value.
+    """The surprise of a score z is z²/2 plus a part that rises slowly, and so is bounded well."""
+    return (_largest_sparingly(squares / 2, offsets, _slow_part, _slow_part_ceilings(), True),)
 
-    Twice the surprise of a score z is z² + g(z²), and g rises so slowly that a table bounds it
-    closely from above.
-    """
-    count = squares.shape[-1]
-    ordered = np.sort(squares.reshape(-1, count))
-    upper = _slow_part_ceilings().take(ordered.view(np.int64) >> _DROPPED_BITS, mode="clip")
-    upper += ordered
-    upper += 2 * offsets
+
+def _largest_of_errors(
+    law: Distribution, memo: Memo, errors: Array, offsets: Array, *values: Array
+) -> tuple[Array]:
+    """Under a symmetric law, distances from the centre rank the errors without their tails."""
+    surprise, centre = law.surprises(values), law.centre_of_symmetry(values)
+    if centre is None:
+        return _largest_of_surprises(surprise(errors), offsets)
+
+    def at(distances: Array) -> Array:
+        return surprise(centre - distances)
+
+    ceilings = memo.get(digest(*values), lambda: _ceilings(at))
+    return (_largest_sparingly(np.abs(errors - centre), offsets, at, ceilings, False),)
+
+
+def _largest_sparingly(
+    sizes: Array, offsets: Array, rising: Callable[[Array], Array], ceilings: Array, add_size: bool
+) -> Array:
+    """The largest `rising` of a sorted size plus its offset, evaluated only where it can be."""
+    count = sizes.shape[-1]
+    ordered = np.sort(sizes.reshape(-1, count))
+    upper = ceilings.take(ordered.view(np.int64) >> _DROPPED_BITS, mode="clip")
+    if add_size:
+        upper += ordered
+    upper += offsets
 
     def exact(index: Array) -> Array:
-        square = ordered.take(index)
-        return square + _slow_part(square) + 2 * offsets.take(index % count)
+        size = ordered.take(index)
+        return rising(size) + offsets.take(index % count) + (size if add_size else 0)
 
     largest = exact(upper.argmax(axis=1) + count * np.arange(len(upper)))
-    rivals = np.flatnonzero(upper > largest[:, None])
-    np.maximum.at(largest, rivals // count, exact(rivals))
-    return (largest.reshape(squares.shape[:-1]) / 2,)
+    if len(rivals := np.flatnonzero(upper > largest[:, None])):
+        np.maximum.at(largest, rivals // count, exact(rivals))
+    return np.where(np.isnan(ordered[:, -1]), np.nan, largest).reshape(sizes.shape[:-1])
 
 
-def _slow_part(squares: Array) -> Array:
+def _ceilings(rising: Callable[[Array], Array]) -> Array:
+    """Indexed by a float's leading bits: the value at the next float with other leading bits."""
+    return rising((np.arange(1, 2 ** (63 - _DROPPED_BITS)) << _DROPPED_BITS).view(float))
+
+
+def _slow_part(half_squares: Array) -> Array:
     from scipy.special import erfcx
 
-    return -2 * np.log(erfcx(np.sqrt(squares / 2)))
+    return -np.log(erfcx(np.sqrt(half_squares)))
 
 
 @cache
 def _slow_part_ceilings() -> Array:
-    """Indexed by a float's leading bits: the value at the next float with other leading bits."""
-    return _slow_part((np.arange(1, 2 ** (63 - _DROPPED_BITS)) << _DROPPED_BITS).view(float))
+    return _ceilings(_slow_part)
 
 
 def shared_shortfall(residuals: Residuals, levels: Graph) -> Graph:

@@ -12,10 +12,7 @@ from pytensor.graph.traversal import ancestors, graph_inputs
 from pymc_falsify.batching import evaluate
 from pymc_falsify.contracts import Array, mark_term
 from pymc_falsify.falsifiers.arrays import (
-    Shape,
-    is_data,
     is_reordering,
-    known_shape,
     labels_of,
     match_graphs,
     match_table,
@@ -25,6 +22,7 @@ from pymc_falsify.falsifiers.distributions import as_law
 from pymc_falsify.falsifiers.laws import Graph
 from pymc_falsify.falsifiers.memo import Memo, digest
 from pymc_falsify.falsifiers.residuals import Residuals
+from pymc_falsify.inputs import Shape, is_data, known_shape
 
 
 class Scorer(ABC):

@@ -9,9 +9,9 @@ from pymc.logprob.abstract import _logprob
 from pymc.pytensorf import collect_default_updates
 
 from pymc_falsify.batching import evaluate
-from pymc_falsify.falsifiers.arrays import known_shape
 from pymc_falsify.falsifiers.laws import Graph
 from pymc_falsify.falsifiers.term import Scorer
+from pymc_falsify.inputs import known_shape
 
 
 def Unfalsified(

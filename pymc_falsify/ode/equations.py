@@ -15,7 +15,7 @@ from pymc_falsify.ode.block import SETTINGS, TIGHTEST_RTOL, Problem
 from pymc_falsify.ode.ops import Prepare, Solve
 from pymc_falsify.ode.signals import (
     Signal,
-    as_floats,
+    as_doubles,
     checked_times,
     current_value,
     is_symbolic,
@@ -103,7 +103,7 @@ class ODE:
         """
         op, known_times, pieces, settings = self._prepare(times, input, params)
         columns = [
-            pt.cast(value if isinstance(value, Variable) else as_floats(name, value), "float64")
+            pt.cast(value if isinstance(value, Variable) else as_doubles(value, name), "float64")
             for name, value in ((name, params[name]) for name in self.params)
         ]
         parameters = pt.stack(pt.broadcast_arrays(*columns), axis=-1) if columns else np.empty(0)
@@ -128,7 +128,7 @@ class ODE:
                 f"simulate takes numbers, but {symbolic[0]} is symbolic. In a model, call "
                 "ode(times, ...) itself."
             )
-        columns = [as_floats(name, params[name]) for name in self.params]
+        columns = [as_doubles(params[name], name) for name in self.params]
         try:
             shape = np.broadcast_shapes(*(column.shape for column in columns))
         except ValueError:
@@ -182,7 +182,7 @@ class ODE:
             raise ValueError(f"rtol must be at least {TIGHTEST_RTOL} and below 1, not {self.rtol}.")
         if not self.max_steps >= 1:
             raise ValueError(f"max_steps must be at least 1, not {self.max_steps}.")
-        atol = np.zeros(n_states) if self.atol is None else as_floats("atol", self.atol)
+        atol = np.zeros(n_states) if self.atol is None else as_doubles(self.atol, "atol")
         if atol.shape not in ((), (n_states,)) or not (np.isfinite(atol) & (atol >= 0)).all():
             raise ValueError(
                 f"atol must be a number or one per state ({n_states}), finite and not negative, "

@@ -1,16 +1,14 @@
 """Sampled inputs, and the checks on them and on output times."""
 
 import math
-from functools import cached_property
 from typing import Any, Literal
 
 import numpy as np
 from pytensor.graph.basic import Constant, Variable
-from pytensor.graph.traversal import graph_inputs
-from pytensor.tensor.sharedvar import TensorSharedVariable
 
 from pymc_falsify.batching import evaluate
 from pymc_falsify.contracts import Array
+from pymc_falsify.inputs import as_floats, is_data
 
 DEGREES = {"zero": 0, "linear": 1, "cubic": 3}
 #: The most samples in an input, and the most output times.
@@ -48,6 +46,7 @@ class Signal:
         if hold not in DEGREES:
             raise ValueError(f"hold must be 'linear', 'zero' or 'cubic', not {hold!r}.")
         self.dt, self.t0, self.hold = _number("dt", dt), _number("t0", t0), hold
+        self._cache: dict[str, Any] = {}
         if self.dt <= 0:
             raise ValueError(f"dt must be positive, not {dt}.")
         if is_symbolic(values):
@@ -77,10 +76,6 @@ class Signal:
             pieces = polynomial_pieces(columns, self.dt, DEGREES[self.hold])
             self._cache.update(pieces=pieces, values=self.values, key=key)
         return self._cache["pieces"]
-
-    @cached_property
-    def _cache(self) -> dict[str, Any]:
-        return {}
 
 
 def polynomial_pieces(values: Array, dt: float, degree: int) -> Array:
@@ -122,9 +117,7 @@ def current_value(value: Any) -> Any:
     """What a `pm.Data`, or an expression of one, holds now."""
     if not is_symbolic(value):
         return value
-    if not all(
-        isinstance(source, Constant | TensorSharedVariable) for source in graph_inputs([value])
-    ):
+    if not is_data(value):
         raise ValueError(
             "Times and inputs must be numbers or pm.Data, and must not depend on free variables. "
             "Make the gain, offset or other unknown a parameter of the ODE instead."
@@ -132,23 +125,14 @@ def current_value(value: Any) -> Any:
     return evaluate(value)[0]
 
 
-def as_floats(name: str, value: Any) -> Array:
-    """A float64 copy, with NaN where `value` is masked."""
-    array = np.asarray(value.data if isinstance(value, Constant) else value)
-    if array.dtype.kind in "mM":
-        raise TypeError(f"{name} holds dates or durations. Convert them to numbers, say seconds.")
-    if array.dtype.kind == "c":
-        raise TypeError(f"{name} must be real, not complex.")
-    try:
-        floats = array.astype(float, order="C")
-    except (TypeError, ValueError) as error:
-        raise TypeError(f"{name} must be numbers: {error}.") from error
-    return np.where(value.mask, np.nan, floats) if np.ma.isMaskedArray(value) else floats
+def as_doubles(values: Any, name: str) -> Array:
+    """A copy, in the layout that kernels read."""
+    return as_floats(values, name).astype(float, order="C")
 
 
 def checked_samples(values: Any) -> Array:
     _check_size("A Signal", values)
-    samples = as_floats("A Signal's values", values)
+    samples = as_doubles(values, "A Signal's values")
     if samples.ndim not in (1, 2) or len(samples) < 2 or not samples.size:
         raise ValueError(
             f"A Signal's values have shape {samples.shape}. They need a row per sample, at least "
@@ -161,7 +145,7 @@ def checked_samples(values: Any) -> Array:
 def checked_times(times: Any, start: float, dt: float, n_samples: int) -> Array:
     """Output times as a vector. `dt` is infinite where there is no input."""
     _check_size("times", times)
-    times = as_floats("times", times)
+    times = as_doubles(times, "times")
     if times.ndim == 0 or times.shape[1:] == (1,):
         times = times.ravel()
     if times.ndim != 1 or not len(times):
@@ -198,7 +182,7 @@ def time_limits(start: float, dt: float, n_samples: int) -> tuple[float, float]:
 
 
 def _number(name: str, value: Any) -> float:
-    number = as_floats(name, value)
+    number = as_doubles(value, name)
     if number.size != 1 or not np.isfinite(number).all():
         raise ValueError(f"{name} must be one finite number, not {value!r}.")
     return number.item()

@@ -165,3 +165,48 @@ def test_bounds_by_rank_match_the_quantiles(scale):
     rank = stats.rankdata(-np.abs(table / scale), axis=1)
     _, upper = pf.ErrorBH(pm.Laplace.dist(0, scale), 0.9).bounds(table, np.zeros(3))
     np.testing.assert_allclose(upper, -scale * np.log(0.1 * rank / 3))
+
+
+@pytest.mark.parametrize(
+    ("law", "reference"),
+    [
+        (lambda: pm.Laplace.dist(0.3, 0.7), stats.laplace(0.3, 0.7)),
+        (lambda: pm.StudentT.dist(4, sigma=2), stats.t(4, scale=2)),
+        (lambda: pm.Uniform.dist(-1, 3), stats.uniform(-1, 4)),
+        (lambda: pm.Gumbel.dist(0, 1), stats.gumbel_r()),
+        (lambda: pm.Triangular.dist(-1, 1, 0.001), stats.triang(0.5005, -1, 2)),
+    ],
+)
+def test_error_bh_finds_the_deciding_rank_under_symmetric_and_skewed_laws(law, reference):
+    errors = reference.rvs((300, 200), random_state=0)
+    errors[100:200] = reference.median() + 0.3 * (errors[100:200] - reference.median())
+    p = np.sort(2 * np.minimum(reference.cdf(errors), reference.sf(errors)))
+    expected = -np.log(p * 200 / np.arange(1, 201)).min(axis=1)
+    rule, observed = pf.ErrorBH(law()), np.zeros(200)
+    np.testing.assert_allclose(rule.scores(errors, observed)[0], expected, atol=1e-8)
+    errors[0, 5], errors[1, 7] = np.nan, np.inf
+    assert not rule.keeps(errors[:2], observed).any()
+
+
+def test_error_bh_with_another_law_gives_the_same_term_when_compiled():
+    with pm.Model() as model:
+        rule = pf.ErrorBH(pm.Laplace.dist(0, pm.Data("scale", 0.5))).kernel()
+        pm.Potential("y", rule.logp(pm.Flat("x", shape=3), np.zeros(3)))
+    errors = np.array([0.4, -1.1, 0.2])
+    p = np.sort(2 * stats.laplace(0, 0.5).sf(np.abs(errors)))
+    expected = np.log(p * 3 / np.arange(1, 4)).min()
+    assert model.compile_logp()({"x": errors}) == pytest.approx(expected)
+
+
+def test_a_users_rule_can_read_the_density_below_its_peak():
+    class WorstDensity(pf.Falsifier):
+        def discrepancy(self, residuals):
+            return -residuals.log_density_ratio.min()
+
+        def threshold(self, residuals):
+            return 3.0
+
+    errors = np.array([[0.5, -1.0], [2.0, 0.1]])
+    found = WorstDensity(pm.Gumbel.dist(0, 1)).scores(errors, np.zeros(2))[0]
+    law = stats.gumbel_r()
+    np.testing.assert_allclose(found, law.logpdf(0) - law.logpdf(errors).min(axis=1))

@@ -208,7 +208,7 @@ def test_a_users_rule_cannot_overlook_a_failed_prediction():
         (lambda: pf.ErrorBH(np.ones((3, 1))).keeps(np.ones(3), np.ones(3)), "errors has shape"),
         (lambda: pf.ErrorBH(1).keeps([1, 2], [np.nan, np.nan]), "is missing"),
         (lambda: pf.ErrorBH(1).keeps([1, 2], [1, np.inf]), r"observed\[1\] is infinite"),
-        (lambda: pf.ErrorBH(1).keeps([1, "x"], [1, 2]), "prediction must be an array of real"),
+        (lambda: pf.ErrorBH(1).keeps([1, "x"], [1, 2]), "prediction must be real numbers"),
         (lambda: pf.ErrorBH(1).keeps([1j], [1]), "complex"),
         (lambda: pf.ErrorBH(1).logp(0, np.broadcast_to(1.0, 10**8)), "at most 10,000,000"),
         (lambda: pf.ErrorBH(pm.Uniform.dist(), 1 - 1e-13).keeps(0, 0), "Lower phi"),

@@ -68,7 +68,7 @@ def test_the_cubic_hold_is_the_not_a_knot_spline(n):
         ([], "at least one time"),
         (np.ones((2, 2)), "must be a vector"),
         (pd.to_datetime(["2020-01-01"]), "dates or durations"),
-        (["soon"], "must be numbers"),
+        (["soon"], "must be real numbers"),
         (np.broadcast_to(1.0, 10**9), "may have 100,000,000"),
         (pm.Normal.dist(shape=2), "must not depend on free variables"),
     ],
