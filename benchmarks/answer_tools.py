@@ -22,7 +22,8 @@ LOW, HIGH = np.array(list(PRIORS.values())).T
 #: One RK4 step per sample is wrong by 0.12 σ at the true values, and two by 0.005 σ.
 STEP, STEPS_PER_OUTPUT = 0.005, 8
 HALF_STEP_FORCE = np.interp(np.arange(2001) * STEP / 2, np.arange(501) * 0.01, FORCE)
-PYABC_SECONDS = 110
+#: It finishes the generation in which this time runs out.
+PYABC_SECONDS = 180
 QUIET = {"progressbar": False}
 
 

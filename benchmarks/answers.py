@@ -16,7 +16,7 @@ from pathlib import Path
 
 import numpy as np
 from answer_tools import COMPILES_LATE, PROBLEM, TOOLS
-from solver import SEEDS, print_figures
+from timing import SEEDS, print_figures
 
 
 def launch(name, seed, caches, warm=True):
@@ -37,14 +37,13 @@ def launch(name, seed, caches, warm=True):
         return json.loads(output.read().splitlines()[-1])
 
 
-def figures(names=tuple(TOOLS), slow_seeds=5):
+def figures(names=tuple(TOOLS)):
     found = {}
     for name in names:
         with tempfile.TemporaryDirectory() as caches:
             if name in COMPILES_LATE:
                 found[f"{name}: first launch, s"] = [launch(name, 0, caches, warm=False)["process"]]
-            seeds = SEEDS if name in COMPILES_LATE else range(slow_seeds)
-            rows = [launch(name, seed, caches, name in COMPILES_LATE) for seed in seeds]
+            rows = [launch(name, seed, caches, name in COMPILES_LATE) for seed in SEEDS]
         labels = {"compiled": "compiled, s", "process": "whole process, s"}
         for key in rows[0]:
             values = [row[key] for row in rows]

@@ -20,8 +20,9 @@ import numpy as np
 import nutpie
 import pymc as pm
 from numpyro.infer.hmc import hmc
-from solver import FORCE, REFERENCE, SEEDS, TIMES, print_figures, seconds
+from solver import FORCE, REFERENCE, TIMES
 from solver_peers import CASES, jax_rk4
+from timing import SEEDS, print_figures, seconds
 
 from pymc_falsify import models
 

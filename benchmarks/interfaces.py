@@ -11,8 +11,8 @@ from pathlib import Path
 import numpy as np
 import pymc as pm
 from answer_tools import FORCE, MEASURED, QUIET, SIGMA, TIMES
-from solver import print_figures
-from solver import seconds as best_seconds
+from timing import print_figures
+from timing import seconds as best_seconds
 
 import pymc_falsify as pf
 from pymc_falsify import models

@@ -3,12 +3,11 @@
 python benchmarks/rules.py
 """
 
-import time
-
 import numpy as np
 import pandas as pd
 import pymc as pm
 import pytensor.tensor as pt
+from timing import seconds
 
 import pymc_falsify as pf
 from pymc_falsify.batching import BatchFunction
@@ -23,15 +22,6 @@ LAWS = {
 }
 SIZES = (100, 1000, 10_000, 100_000)
 VALUES_PER_TABLE = 400_000
-
-
-def fastest(function, repeats=3):
-    seconds = []
-    for _ in range(repeats):
-        start = time.perf_counter()
-        function()
-        seconds.append(time.perf_counter() - start)
-    return min(seconds)
 
 
 def as_the_sampler_scores(falsifier, observed):
@@ -57,7 +47,7 @@ def rule_costs(sizes=SIZES):
         functions |= {key: as_the_sampler_scores(term, observed) for key, term in terms.items()}
         with pf.use_cores(1):
             costs[size] = {
-                key: 1e6 * fastest(lambda f=function, t=table: f(t)) / len(table)
+                key: 1e6 * seconds(lambda f=function, t=table: f(t))[0] / len(table)
                 for key, function in functions.items()
             }
     return pd.DataFrame(costs)

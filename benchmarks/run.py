@@ -1,6 +1,4 @@
-"""Every benchmark in one run: `make bench`. It takes about 45 minutes.
-
-python benchmarks/run.py [SEEDS_FOR_NAUTILUS_AND_PYABC]
+"""Every benchmark in one run: `make bench`. It takes about an hour.
 
 Figures are printed, and saved to build/bench.json. The picture goes to docs/performance.png.
 """
@@ -12,15 +10,16 @@ from pathlib import Path
 
 import matplotlib.pyplot as plt
 import numpy as np
+from timing import summary
 
 ROOT = Path(__file__).parent.parent
 SAVED = ROOT / "build" / "bench.json"
 EXACT_PEERS = ["BlackJAX SMC", "stock sample_smc", "nautilus"]
 
 
-def measured(module, arguments=""):
+def measured(module):
     """In a process of its own, so that no library's threads are left to disturb the next."""
-    code = f"import json, {module}; print(json.dumps({module}.figures({arguments}), default=float))"
+    code = f"import json, {module}; print(json.dumps({module}.figures(), default=float))"
     output = subprocess.check_output([sys.executable, "-c", code], cwd=ROOT / "benchmarks")
     return json.loads(output.splitlines()[-1])
 
@@ -32,6 +31,7 @@ def ratios(found):
         best = min(np.median(found[f"{peer}: {figure}"]) for peer in peers)
         return best / np.array(found[f"{ours}: {figure}"])
 
+    bound = " (at least)" if np.median(found["pyABC, f_ES: threshold"]) > 1 else ""
     return {
         **{
             f"Solves per second, {name}": (found[f"{name}, over the faster peer"], 2)
@@ -40,7 +40,8 @@ def ratios(found):
         "Exact Bayes, compiled": (over(EXACT_PEERS, "ours", "compiled, s"), 4),
         "Exact Bayes, whole process": (over(EXACT_PEERS, "ours", "whole process, s"), 2),
         "Exact Bayes, simulations": (over(["nautilus"], "ours", "simulations"), 2),
-        "f_ES, time (pyABC unfinished)": (over(["pyABC, f_ES"], "ours, f_ES", "compiled, s"), 100),
+        f"f_ES, time{bound}": (over(["pyABC, f_ES"], "ours, f_ES", "compiled, s"), 100),
+        f"f_ES, simulations{bound}": (over(["pyABC, f_ES"], "ours, f_ES", "simulations"), 2),
         "NumPy Simulator": (
             over(["stock sample_smc, Simulator"], "ours, Simulator", "compiled, s"),
             2,
@@ -64,13 +65,15 @@ def draw(table):
 
 if __name__ == "__main__":
     SAVED.parent.mkdir(exist_ok=True)
-    slow_seeds, found = int(sys.argv[1]) if sys.argv[1:] else 5, {}
+    found = {}
     for module in ("solver", "solver_peers", "answers", "gradient", "interfaces"):
-        own = measured(module, f"slow_seeds={slow_seeds}" * (module == "answers"))
+        own = measured(module)
         for name, values in own.items():
-            print(f"{name}: {np.median(values):.4g} ({min(values):.4g} to {max(values):.4g})")
+            print(summary(name, values), flush=True)
         found |= own
         SAVED.write_text(json.dumps(found, indent=1))
     for script in ("table", "external", "rules"):
         subprocess.run([sys.executable, f"{script}.py"], cwd=ROOT / "benchmarks", check=True)
+    for name, (values, target) in ratios(found).items():
+        print(f"{summary(name, values)}, against a target of {target}")
     draw(ratios(found))

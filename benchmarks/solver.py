@@ -4,11 +4,11 @@ python benchmarks/solver.py
 """
 
 import ctypes
-import time
 from pathlib import Path
 
 import numba
 import numpy as np
+from timing import SEEDS, print_figures, seconds
 
 import pymc_falsify as pf
 from pymc_falsify import models
@@ -18,18 +18,6 @@ from pymc_falsify.ode.codegen import Code
 REFERENCE = Path(__file__).parent.parent / "tests" / "reference"
 SAMPLES = np.loadtxt(REFERENCE / "cubic_quintic_force.csv", delimiter=",", skiprows=1)[:, 1].copy()
 FORCE, TIMES = pf.Signal(SAMPLES, dt=0.01), 0.04 * np.arange(1, 126)
-SEEDS = range(5)
-
-
-def seconds(*functions, repeats=5):
-    """The best time of each. They take turns, so that they meet the same noise."""
-    best = np.full(len(functions), np.inf)
-    for _ in range(repeats):
-        for index, function in enumerate(functions):
-            start = time.perf_counter()
-            function()
-            best[index] = min(best[index], time.perf_counter() - start)
-    return best
 
 
 def on_one_core(function):
@@ -47,11 +35,6 @@ def prior_draws(system, n, seed):
     laws = [change_dist_size(law, n) for law in system.priors.values()]
     values = pm.draw(laws, random_seed=seed, mode="FAST_COMPILE")
     return dict(zip(system.priors, values, strict=True))
-
-
-def print_figures(figures):
-    for name, values in figures.items():
-        print(f"{name}: {np.median(values):.4g} ({min(values):.4g} to {max(values):.4g})")
 
 
 @numba.njit

@@ -17,7 +17,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytensor.tensor as pt
-from solver import FORCE, SEEDS, on_one_core, print_figures, prior_draws, seconds
+from solver import FORCE, on_one_core, prior_draws
+from timing import SEEDS, print_figures, seconds
 
 import pymc_falsify as pf
 from pymc_falsify import models
@@ -231,10 +232,10 @@ def compare(case):
     }
 
 
-def figures(names=("cubic-quintic", "building", "silverbox")):
-    """Each figure of each named problem, for five seeds. `CASES` has two more problems."""
+def figures(names=tuple(CASES)):
+    """Each figure of each named problem, for five seeds."""
     return {f"{name}, {key}": row for name in names for key, row in compare(CASES[name]).items()}
 
 
 if __name__ == "__main__":
-    print_figures(figures(sys.argv[1:]) if sys.argv[1:] else figures())
+    print_figures(figures(sys.argv[1:] or tuple(CASES)))
