@@ -20,10 +20,14 @@ if len(sys.argv) != 2:
 if not find_spec("openpyxl"):
     sys.exit('This example needs the "examples" extra: pip install ".[examples]"')
 
+PARAMETERS = ["dist_param_1", "dist_param_2"]
+
 
 def sheets(workbook):
     """Each sheet's table, without empty rows, a title above it, or sheets of notes."""
     path = Path(sys.argv[1], f"{workbook}(Structural).xlsx")
+    if not path.is_file():
+        sys.exit(f"There is no {path}.")
     tables = {}
     for name, cells in pd.read_excel(path, sheet_name=None, header=None, na_filter=False).items():
         cells = cells.mask(cells == "")
@@ -32,6 +36,8 @@ def sheets(workbook):
             tables[name.strip().lower()] = cells[started & (filled > 0)].dropna(axis=1, how="all")
     if not tables:
         sys.exit(f"{path} holds no table.")
+    if len(tables) > 1 and workbook != "Uncertainties":
+        sys.exit(f"{path} must hold one table, and has the sheets {list(tables)}.")
     return tables
 
 
@@ -47,9 +53,14 @@ def by_sensor(table, what):
 
 
 def error_law(name, sheet):
-    rows = sheet.set_index(sheet["sensor id"].astype(str)).loc[sensors]
+    rows = sheet.set_index(sheet["sensor id"].astype(str))
+    if sorted(rows.index) != sorted(set(sensors)):
+        sys.exit(f"The sheet {name!r} needs one row for each of the sensors {sensors}.")
+    rows = rows.loc[sensors]
     kinds = set(rows["type"].str.strip().str.lower())
-    numbers = rows[["dist_param_1", "dist_param_2"]].to_numpy(float)
+    numbers = rows[PARAMETERS].apply(pd.to_numeric, errors="coerce").to_numpy(float)
+    if pd.isna(numbers).any():
+        sys.exit(f"The sheet {name!r} needs two numbers in each row, under {PARAMETERS}.")
     if kinds == {"normal"}:
         return pm.Normal.dist(*numbers.T)
     if kinds == {"uniform"}:  # some rows list the larger bound first
@@ -58,6 +69,11 @@ def error_law(name, sheet):
 
 
 uncertainties = {name: with_header(table) for name, table in sheets("Uncertainties").items()}
+if "measurement" not in uncertainties:
+    sys.exit(f"The uncertainties need a Measurement sheet, besides {list(uncertainties)}.")
+for name, sheet in uncertainties.items():
+    if absent := {"sensor id", "type", *PARAMETERS} - set(sheet):
+        sys.exit(f"The sheet {name!r} lacks the columns {sorted(absent)}.")
 sensors = uncertainties["measurement"]["sensor id"].astype(str).tolist()
 laws = {name: error_law(name, sheet) for name, sheet in uncertainties.items()}
 errors = pf.combine_errors(measurement=laws.pop("measurement"), model=list(laws.values()))
