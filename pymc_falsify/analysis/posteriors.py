@@ -21,7 +21,7 @@ def start_from(
     *,
     model: pm.Model | None = None,
     nuts_sampler: str = "pymc",
-    target_accept: float = 0.9,
+    target_accept: float = 0.97,
 ) -> dict[str, Any]:
     """Keywords that start NUTS where a result found the mass: `pm.sample(**start_from(idata))`.
 
@@ -39,6 +39,7 @@ def start_from(
     nuts_sampler : {"pymc", "nutpie"}
         nutpie takes a single start for all its chains, and learns its own mass matrix.
     target_accept : float
+        High, since these posteriors are thin and curved. At 0.9 an oscillator's chains diverge.
     """
     if nuts_sampler not in ("pymc", "nutpie"):
         raise ValueError(f'nuts_sampler must be "pymc" or "nutpie", not {nuts_sampler!r}.')
