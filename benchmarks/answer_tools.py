@@ -23,7 +23,7 @@ LOW, HIGH = np.array(list(PRIORS.values())).T
 STEP, STEPS_PER_OUTPUT = 0.005, 8
 HALF_STEP_FORCE = np.interp(np.arange(2001) * STEP / 2, np.arange(501) * 0.01, FORCE)
 #: It finishes the generation in which this time runs out.
-PYABC_SECONDS = 180
+PYABC_SECONDS = 150
 QUIET = {"progressbar": False}
 
 

@@ -17,8 +17,8 @@ from pymc_falsify.sampling.scouts import Scouts
 from pymc_falsify.sampling.weights import normalized
 
 MAX_MODES = 300
-#: Each wave doubles the number of scouts.
-MAX_WAVES = 7
+#: Each wave doubles the number of scouts. Fewer go where only one mode has been seen.
+MAX_WAVES, MAX_WAVES_FOR_ONE = 7, 3
 #: Waves to send at least while a far better fit may exist, and at most while no scout does as well
 #: as the annealing, which leaves nothing to count.
 _DOUBTFUL_WAVES = 2
@@ -34,7 +34,8 @@ _DRAWS_PER_SCOUT = 10
 @dataclass
 class Census:
     points: Array  # the annealing's last particles
-    #: Fitted to them. None after a stall, where only the best basin matters.
+    #: Fitted to them. None after a stall, where only the best basin matters, and half the scouts
+    #: will do, since another search must confirm it.
     mixture: Mixture | None
     #: The scouts' lowest cost as the census began.
     first_best: float
@@ -50,19 +51,20 @@ class Census:
         before, hits = self.n_modes, self._count(scouts, lab)
         # So many scouts would not all have missed one of n + 1 modes.
         enough = hits >= np.log((self.n_modes + 1) / _RISK) / np.log1p(1 / self.n_modes)
-        if self.n_waves < _DOUBTFUL_WAVES:
+        if self.n_waves < _DOUBTFUL_WAVES - (self.mixture is None):
             enough = enough and scouts.fit_within_errors(lab)
         else:
             enough = enough or not hits
         # A small mode draws few scouts, so more go for as long as they add little to the run.
         cheap = hits < _AMPLE_HITS and scouts.n_simulations < 0.12 * lab.tally.n_simulations
+        most_waves = MAX_WAVES if self.n_modes > 1 else MAX_WAVES_FOR_ONE
         if (enough and not cheap) or self.was_overtaken(scouts):
             self.is_done = True
-        elif self.n_waves < MAX_WAVES and self.n_modes < MAX_MODES:
+        elif self.n_waves < most_waves and self.n_modes < MAX_MODES:
             n = len(scouts.points)
             scouts.reinforce(lab.run_prior(_DRAWS_PER_SCOUT * n), n, lab)
             self.n_waves += 1
-        elif self.n_modes > 1.02 * before or self.n_modes >= MAX_MODES:
+        elif self.n_modes > max(1.02 * before, _MOST_COVERED) or self.n_modes >= MAX_MODES:
             raise Unfinished(
                 f"The fit has at least {self.n_modes} separate modes, and more keep turning up. "
                 "Narrow the priors, or order parameters that can change places."
@@ -80,14 +82,14 @@ class Census:
         if self.mixture is None:
             self.n_modes = 1
             best = min(scouts.costs.min(), scouts.typical_cost)
-            # A stall is confirmed by another search, whose scouts bring as many again.
             return 2 * int((scouts.costs <= 1.1 * best).sum())
         self.modes, hits = find_modes(scouts, self.points, lab)
         shares = np.array([mode.share for mode in self.modes])
         large = shares >= 0.05 * shares.max(initial=0)
         n_lacked = np.count_nonzero(self.mixture.lacks(self.modes) & large)
         self.n_modes = int(np.clip(large.sum(), 1, n_lacked + _MOST_COVERED))
-        return int(hits[large].sum())
+        # Against a strong prior, the best fit lies beyond the mode and has no mass of its own.
+        return int(max(hits[large].sum(), (scouts.costs < scouts.typical_cost).sum()))
 
 
 def find_modes(scouts: Scouts, points: Array, lab: Lab) -> tuple[list[Anchor], Array]:

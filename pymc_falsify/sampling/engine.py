@@ -115,10 +115,14 @@ class Engine:
         census.step(scouts, self.lab)
         if not census.is_done:
             return
-        state.census = None
-        if census.was_overtaken(scouts):
+        state.census, search, optima = None, state.search, scouts.optima(self.lab)
+        state.closest = self.target.closest([optima, state.closest])
+        # A better fit far out in the prior's tails changes no verdict, unless it survives.
+        credible = optima.log_prior[0] >= search.prior_floor
+        matters = credible or self.target.final_level.contains(optima).any()
+        if census.was_overtaken(scouts) and matters:
             self._search_again("Each new search finds a better fit, so they cannot be reconciled.")
-            state.search.scouts = scouts
+            state.search.scouts, state.search.optima = scouts, optima
         else:
             self._after_search(census.modes)
 

@@ -99,6 +99,12 @@ class Scouts:
         self.iteration += 1
         self.n_simulations += lab.tally.n_simulations - before
 
+    def optima(self, lab: Lab) -> Particles:
+        """The best few, best first."""
+        best = self.points[np.argsort(self.costs)[:16]]
+        lab.credit_repeats(len(best))
+        return lab.run(best, lab.target.space.log_prior(best))
+
     def anchors(self, points: Array, lab: Lab) -> list[Anchor]:
         """Around the best optima, the ellipsoids that fit about as well as `points` do."""
         self.measure_typical_cost(points, lab)

@@ -82,9 +82,7 @@ class Search:
         if self.population is None and self.scouts is not None and not self.scouts.is_done:
             self.scouts.step(lab)
             if self.scouts.is_done:
-                best = self.scouts.points[np.argsort(self.scouts.costs)[:16]]
-                lab.credit_repeats(len(best))
-                self.optima = lab.run(best, lab.target.space.log_prior(best))
+                self.optima = self.scouts.optima(lab)
                 self._advance(lab)
             return
         if self.population is None:

@@ -65,3 +65,12 @@ def test_more_modes_than_can_be_counted_give_no_answer():
         pf.Unfalsified("y", sines, pf.Likelihood(0.01), observed=[0.3, -0.5, 0.7])
     with pytest.raises(pf.NotConverged, match="separate modes"):
         pf.sample(250, model=model, random_seed=0, progressbar=False)
+
+
+def test_a_mode_far_from_the_best_fit_needs_no_more_scouts():
+    """The prior holds the posterior ten of its deviations short of where the scouts end."""
+    with pm.Model() as model:
+        pf.Unfalsified("y", pm.Normal("x", shape=2), pf.Likelihood(1.0), observed=[20, 0])
+    found = pf.evidence(pf.sample(250, model=model, random_seed=0, progressbar=False))
+    assert abs(found.log_evidence - stats.norm.logpdf([20, 0], 0, 2**0.5).sum()) <= 4 * found.se
+    assert found.n_simulations < 100_000
