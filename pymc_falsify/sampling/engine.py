@@ -56,6 +56,8 @@ class State:
     importance: Importance | None = None
     #: The log evidence and standard error before the latest search.
     earlier: list[float] | None = None
+    #: What a failed importance stage showed the log evidence to be at least.
+    log_floor: float = -np.inf
     path: EvidencePath | None = None
 
 
@@ -161,7 +163,7 @@ class Engine:
         assert importance is not None
         importance.step(self.lab)
         if importance.outcome == "failed":
-            state.importance = None
+            state.importance, state.log_floor = None, importance.log_floor
             per_island = max(state.settings.particles // 4, 16)
             self._start_islands(per_island * self._n_islands(), memory_goal=0.3)
         elif importance.outcome == "done" and self._is_confirmed(importance.answer):
@@ -263,7 +265,8 @@ class Engine:
             return
         self.state.searches.append(search.stages)
         wanted = 0.1 * max(1, self.target.space.dimension / 20)
-        if search.outcome == "reached" and island_se(search.log_evidences) <= wanted:
+        complete = search.outcome == "reached" and search.log_evidence >= self.state.log_floor
+        if complete and island_se(search.log_evidences) <= wanted:
             self._start_path()
         elif search.memory_goal < 0.02:
             raise Unfinished(

@@ -89,6 +89,15 @@ class Importance:
     def answer(self) -> Round:
         return self.rounds[-1]
 
+    @property
+    def log_floor(self) -> float:
+        """An answer below this has lost mass that some round saw.
+
+        Each round is unbiased, so by Markov's inequality one in a thousand is so far too high.
+        """
+        seen = [past.log_evidence for past in self.rounds if len(past.places)]
+        return max(seen, default=-np.inf) - np.log(1000)
+
     def resampled(self, n: int, rng: np.random.Generator) -> Particles:
         return Particles.join(self.answer.batches)[resample(self.answer.log_weights, n, rng)]
 
@@ -101,7 +110,7 @@ class Importance:
         trustworthy = latest.is_trustworthy()
         if trustworthy and latest.effective >= self.wanted:
             lab.refuse_unsolved(latest.n_unfinished, len(latest.places))
-            self.outcome = "done"
+            self.outcome = "done" if latest.log_evidence >= self.log_floor else "failed"
             return
         if len(self.rounds) < MAX_ROUNDS and self._should_refit(efficiency, lab):
             self.needs_fit = True

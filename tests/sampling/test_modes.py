@@ -1,5 +1,7 @@
 """Every mode gets its share of the evidence, however the model is written."""
 
+from dataclasses import replace
+
 import numpy as np
 import pymc as pm
 import pytest
@@ -7,6 +9,9 @@ from known_problems import PHI, interchangeable_sinusoids, many_modes
 from scipy import stats
 
 import pymc_falsify as pf
+from pymc_falsify.sampling.importance import Importance, Round
+from pymc_falsify.sampling.lab import Lab, Tally
+from pymc_falsify.sampling.target import Target
 
 PROBLEMS = {
     "32 modes under a likelihood": lambda: many_modes(pf.Likelihood(0.01)),
@@ -74,3 +79,19 @@ def test_a_mode_far_from_the_best_fit_needs_no_more_scouts():
     found = pf.evidence(pf.sample(250, model=model, random_seed=0, progressbar=False))
     assert abs(found.log_evidence - stats.norm.logpdf([20, 0], 0, 2**0.5).sum()) <= 4 * found.se
     assert found.n_simulations < 100_000
+
+
+@pytest.mark.parametrize(("excess", "outcome"), [(3, "done"), (20, "failed")])
+def test_an_answer_cannot_ignore_mass_that_an_earlier_round_saw(excess, outcome):
+    with pm.Model() as model:
+        pf.Unfalsified("y", pm.Normal("x"), pf.Likelihood(1.0), observed=0.5)
+    lab = Lab(Target(model), Tally(), np.random.default_rng(0), budget=np.inf)
+    stage = Importance(lab.target.final_level, lab.run_prior(500), 200, 1000, prior_fraction=1)
+    stage.step(lab)
+    earlier = stage.answer
+    stage.rounds = [
+        replace(earlier, log_weights=earlier.log_weights + excess),
+        Round(earlier.mixture, earlier.prior_share),
+    ]
+    stage.step(lab)
+    assert stage.outcome == outcome
