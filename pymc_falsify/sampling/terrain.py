@@ -33,7 +33,7 @@ class Squares:
 
     @property
     def sees_all(self) -> Array:
-        return self.in_view.all(axis=1)
+        return np.asarray(self.in_view.all(axis=1))
 
     def n_probes(self, size: int) -> int:
         return size + 1
