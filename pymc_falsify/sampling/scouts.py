@@ -90,8 +90,8 @@ class Scouts:
     def step(self, lab: Lab) -> None:
         active, before = self._active(), lab.tally.n_simulations
         # A step that the budget cut short would be paid for again on resuming.
-        ground = terrain(lab, active)
-        lab.require(len(active) * (ground.n_probes(len(self.spread)) + len(_DAMPING_TRIALS)))
+        n_probes = terrain(lab, active[:1]).n_probes(len(self.spread))
+        lab.require(len(active) * (n_probes + len(_DAMPING_TRIALS)))
         per_scout = (len(self.spread) + 1) * max(lab.target.n_measurements, len(self.spread))
         rows = max(1, _BLOCK_ELEMENTS // per_scout)
         for start in range(0, len(active), rows):
