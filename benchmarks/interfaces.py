@@ -16,7 +16,7 @@ from timing import seconds as best_seconds
 
 import pymc_falsify as pf
 from pymc_falsify import models
-from pymc_falsify.ode.ops import Solve
+from pymc_falsify.simulators.ode.ops import Solve
 
 
 def seconds(function, repeats=2):

@@ -10,7 +10,7 @@ import pytensor.tensor as pt
 from timing import seconds
 
 import pymc_falsify as pf
-from pymc_falsify.batching import BatchFunction
+from pymc_falsify.graph.batching import BatchFunction
 
 RULES = [pf.ErrorSidak, pf.ErrorBH, pf.LikelihoodSidak, pf.LikelihoodBH]
 LAWS = {

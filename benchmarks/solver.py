@@ -12,8 +12,8 @@ from timing import SEEDS, print_figures, seconds
 
 import pymc_falsify as pf
 from pymc_falsify import models
-from pymc_falsify.ode import jit
-from pymc_falsify.ode.codegen import Code
+from pymc_falsify.simulators.ode import jit
+from pymc_falsify.simulators.ode.codegen import Code
 
 REFERENCE = Path(__file__).parent.parent / "tests" / "reference"
 SAMPLES = np.loadtxt(REFERENCE / "cubic_quintic_force.csv", delimiter=",", skiprows=1)[:, 1].copy()

@@ -5,21 +5,28 @@ from pymc_falsify.analysis import (
     compare,
     compare_path,
     compare_posteriors,
-    falsified_by,
     kernel_regression,
-    leave_one_out,
     plot_class_probabilities,
     plot_fit,
     plot_progress,
     plot_residuals,
     plot_survivors,
     predict,
-    prediction_bounds,
     start_from,
-    survivors,
 )
-from pymc_falsify.external import External
-from pymc_falsify.falsifiers import (
+from pymc_falsify.errors.combined import combine_errors, of_measured, of_predicted
+from pymc_falsify.graph.stochastic import batched
+from pymc_falsify.inference import SMC, sample, sample_classes, sample_rejection
+from pymc_falsify.io import read_ground_motion
+from pymc_falsify.results import (
+    Evidence,
+    ModelFalsified,
+    NotConverged,
+    evidence,
+    evidence_path,
+    run_history,
+)
+from pymc_falsify.rules import (
     NMSE,
     ErrorBH,
     ErrorSidak,
@@ -29,24 +36,11 @@ from pymc_falsify.falsifiers import (
     LikelihoodSidak,
     Residuals,
     Unfalsified,
-    combine_errors,
-    natural_frequencies,
-    of_measured,
-    of_predicted,
-    peak_frequencies,
-    power_spectrum,
 )
-from pymc_falsify.io import read_ground_motion
-from pymc_falsify.ode import ODE, Signal
-from pymc_falsify.results import (
-    Evidence,
-    ModelFalsified,
-    NotConverged,
-    evidence,
-    evidence_path,
-    run_history,
-)
-from pymc_falsify.sampling import SMC, batched, falsify, sample, sample_classes, sample_rejection
+from pymc_falsify.simulators.external import External
+from pymc_falsify.simulators.features import natural_frequencies, peak_frequencies, power_spectrum
+from pymc_falsify.simulators.ode import ODE, Signal
+from pymc_falsify.tables import falsified_by, falsify, leave_one_out, prediction_bounds, survivors
 from pymc_falsify.threads import use_cores
 
 __all__ = [

@@ -15,7 +15,7 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
-from pymc_falsify.contracts import Array, Rule
+from pymc_falsify.graph.contracts import Array, Rule
 
 FORMAT_VERSION = 1
 VERSION_KEY = "pymc_falsify_format_version"
@@ -175,6 +175,13 @@ def pool(log_evidences: Array, errors: Array) -> tuple[float, float]:
     values = np.exp(log_evidences - log_evidences.max())
     se = np.sqrt(np.square(values * errors).sum()) / values.sum()
     return float(log_evidences.max() + np.log(values.mean())), float(se)
+
+
+def path_table(
+    rule: Rule, settings: Sequence[float], log_evidences: Sequence[float], errors: Sequence[float]
+) -> dict[str, list[float]]:
+    columns = {rule.setting_name: settings, "log_evidence": log_evidences, "se": errors}
+    return {name: [float(value) for value in column] for name, column in columns.items()}
 
 
 def evidence_path(idata: xr.DataTree) -> pd.DataFrame:

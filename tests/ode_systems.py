@@ -7,7 +7,7 @@ from locations import REFERENCE, reference
 from scipy.integrate import solve_ivp
 
 import pymc_falsify as pf
-from pymc_falsify.batching import BatchFunction
+from pymc_falsify.graph.batching import BatchFunction
 
 TRUE, BOUNDS = (reference("cubic_quintic")[key] for key in ("true", "uniform_priors"))
 DATA, _FORCE = (

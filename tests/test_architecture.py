@@ -5,8 +5,16 @@ import sys
 import pytest
 from locations import ROOT
 
-SHARED = {"contracts", "results", "batching", "draws", "inputs", "threads"}
-LAYERS = {"falsifiers", "ode", "external", "sampling"}
+SHARED = {"graph", "results", "misses", "accumulator", "weights", "threads"}
+#: What each layer may import, besides itself and what is shared.
+LAYERS = {
+    "errors": set(),
+    "rules": {"errors"},
+    "simulators": set(),
+    "inference": set(),
+    "tables": {"errors", "rules"},
+}
+PACKAGE = ROOT / "pymc_falsify"
 
 
 def imports(path):
@@ -18,6 +26,10 @@ def imports(path):
             yield from (alias.name for alias in node.names)
 
 
+def files_of(name):
+    return [*PACKAGE.glob(f"{name}.py"), *(PACKAGE / name).rglob("*.py")]
+
+
 def own_imports(paths):
     assert paths
     names = {name for path in paths for name in imports(path)}
@@ -26,11 +38,11 @@ def own_imports(paths):
 
 @pytest.mark.parametrize("layer", sorted(LAYERS))
 def test_layers_import_only_what_is_shared(layer):
-    assert own_imports(list((ROOT / "pymc_falsify" / layer).glob("*.py"))) <= SHARED | {layer}
+    assert own_imports(files_of(layer)) <= SHARED | LAYERS[layer] | {layer}
 
 
 def test_shared_modules_import_no_layer():
-    assert own_imports([ROOT / "pymc_falsify" / f"{name}.py" for name in SHARED]) <= SHARED
+    assert own_imports([path for name in SHARED for path in files_of(name)]) <= SHARED
 
 
 def test_models_use_only_the_public_api():
@@ -42,7 +54,7 @@ def test_models_use_only_the_public_api():
 def test_one_file_knows_pymcs_smc_interface():
     paths = (ROOT / "pymc_falsify").rglob("*.py")
     users = [path.name for path in paths if any(n.startswith("pymc.smc") for n in imports(path))]
-    assert users == ["kernel.py"]
+    assert users == ["pymc_kernel.py"]
 
 
 def test_importing_the_package_loads_nothing_heavy():

@@ -11,23 +11,18 @@ from pymc_falsify.analysis.plots import (
 from pymc_falsify.analysis.posteriors import compare_posteriors, start_from
 from pymc_falsify.analysis.prediction import bands, predict
 from pymc_falsify.analysis.regression import kernel_regression
-from pymc_falsify.analysis.sensors import falsified_by, leave_one_out, prediction_bounds, survivors
 
 __all__ = [
     "bands",
     "compare",
     "compare_path",
     "compare_posteriors",
-    "falsified_by",
     "kernel_regression",
-    "leave_one_out",
     "plot_class_probabilities",
     "plot_fit",
     "plot_progress",
     "plot_residuals",
     "plot_survivors",
     "predict",
-    "prediction_bounds",
     "start_from",
-    "survivors",
 ]

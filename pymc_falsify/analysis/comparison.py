@@ -7,7 +7,7 @@ import pandas as pd
 import xarray as xr
 
 from pymc_falsify import results
-from pymc_falsify.contracts import Array
+from pymc_falsify.graph.contracts import Array
 
 type ClassPrior = Mapping[str, float] | Sequence[float] | None
 

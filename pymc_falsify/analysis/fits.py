@@ -16,11 +16,11 @@ from pymc.exceptions import UndefinedMomentException
 
 from pymc_falsify import results
 from pymc_falsify.analysis.prediction import bands, posterior_of, predict
-from pymc_falsify.analysis.sensors import is_table
-from pymc_falsify.batching import evaluate
-from pymc_falsify.contracts import Array
-from pymc_falsify.draws import labelled, model_terms
-from pymc_falsify.sampling.table import TERM
+from pymc_falsify.graph.batching import evaluate
+from pymc_falsify.graph.contracts import Array
+from pymc_falsify.graph.draws import labelled, model_terms
+from pymc_falsify.tables.sensors import is_table
+from pymc_falsify.tables.table import TERM
 
 #: Draws are thinned so that a term's predictions are about this many numbers.
 MAX_ELEMENTS = 10_000_000

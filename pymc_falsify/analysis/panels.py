@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import xarray as xr
 
-from pymc_falsify.contracts import Array
+from pymc_falsify.graph.contracts import Array
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes

@@ -12,7 +12,7 @@ from pymc_falsify.analysis import panels
 from pymc_falsify.analysis.comparison import ClassPrior, compare_path
 from pymc_falsify.analysis.fits import fits
 from pymc_falsify.analysis.panels import DATA, GUIDE, MISS, MODEL, Panel, text
-from pymc_falsify.analysis.sensors import table_group
+from pymc_falsify.tables.sensors import table_group
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes

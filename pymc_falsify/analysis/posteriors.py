@@ -11,8 +11,8 @@ from pymc.step_methods.hmc.quadpotential import QuadPotentialFull
 
 from pymc_falsify import results
 from pymc_falsify.analysis.prediction import posterior_of
-from pymc_falsify.contracts import Array
-from pymc_falsify.draws import by_draw, transformed_draws
+from pymc_falsify.graph.contracts import Array
+from pymc_falsify.graph.draws import by_draw, transformed_draws
 
 
 def start_from(

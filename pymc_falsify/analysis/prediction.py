@@ -12,9 +12,9 @@ from pytensor.tensor.variable import TensorVariable
 
 from pymc_falsify import results
 from pymc_falsify.analysis.comparison import ClassPrior, compare
-from pymc_falsify.contracts import ForwardOp
-from pymc_falsify.draws import by_draw, evaluate_draws, labelled
-from pymc_falsify.inputs import check_prob
+from pymc_falsify.graph.contracts import ForwardOp
+from pymc_falsify.graph.draws import by_draw, evaluate_draws, labelled
+from pymc_falsify.graph.inputs import check_prob
 
 #: The largest prediction, in numbers: 8 GB.
 MAX_ELEMENTS = 10**9

@@ -11,10 +11,10 @@ import xarray as xr
 from pymc_falsify import results
 from pymc_falsify.analysis.comparison import ClassPrior
 from pymc_falsify.analysis.prediction import class_probabilities, for_class, posterior_of, predict
-from pymc_falsify.batching import evaluate
-from pymc_falsify.contracts import Array
-from pymc_falsify.draws import by_draw, model_terms
-from pymc_falsify.sampling.weights import first_appearances
+from pymc_falsify.graph.batching import evaluate
+from pymc_falsify.graph.contracts import Array
+from pymc_falsify.graph.draws import by_draw, model_terms
+from pymc_falsify.weights import first_appearances
 
 LEAST_EFFECTIVE_SIZE = 10
 

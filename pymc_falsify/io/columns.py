@@ -5,7 +5,7 @@ import re
 
 import numpy as np
 
-from pymc_falsify.contracts import Array
+from pymc_falsify.graph.contracts import Array
 from pymc_falsify.io.records import Record, is_number, parse_units, stated_units, to_float
 
 type Row = tuple[int, list[str]]  # a line number and its cells

@@ -8,7 +8,7 @@ from pathlib import Path
 from pymc_falsify.io.agencies import read_csmip, read_peer
 from pymc_falsify.io.columns import read_columns
 from pymc_falsify.io.records import UNITS, Record, parse_units
-from pymc_falsify.ode import Signal
+from pymc_falsify.simulators.ode import Signal
 
 MAX_BYTES = 100_000_000
 MAX_LINE_LENGTH = 5000

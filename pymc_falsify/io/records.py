@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from pymc_falsify.contracts import Array
+from pymc_falsify.graph.contracts import Array
 
 STANDARD_GRAVITY = 9.80665
 #: In m/s².

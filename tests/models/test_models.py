@@ -8,7 +8,7 @@ from scipy import linalg, signal
 
 import pymc_falsify as pf
 from pymc_falsify import models
-from pymc_falsify.contracts import Status
+from pymc_falsify.graph.contracts import Status
 
 QUAKE, BUILDING_TIMES = models.synthetic_ground_motion(), 0.05 * np.arange(1, 601)
 SECOND_PAPER = reference("abc_smc")

@@ -1,0 +1,1 @@
+"""Error laws: marginal, combined and tabulated."""

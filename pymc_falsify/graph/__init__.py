@@ -1,0 +1,1 @@
+"""What inference knows of a PyMC model: its terms, its parameter space, and batched graphs."""

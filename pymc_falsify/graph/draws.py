@@ -1,0 +1,139 @@
+"""Expressions of a model's variables over many draws, and the labelled arrays that hold them."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import pymc as pm
+import pytensor.tensor as pt
+import xarray as xr
+from pymc.distributions.simulator import SimulatorRV
+from pymc.logprob.abstract import MeasurableOp
+from pymc.logprob.basic import conditional_logp
+from pymc.logprob.utils import replace_rvs_by_values
+from pytensor.graph.basic import Variable, clone_get_equiv
+from pytensor.graph.replace import graph_replace
+from pytensor.graph.traversal import ancestors, applys_between, graph_inputs
+from pytensor.tensor.variable import TensorVariable
+
+from pymc_falsify.graph.batching import BatchFunction
+from pymc_falsify.graph.contracts import Array, ForwardOp, Status, Term, TermMarker
+
+
+def evaluate_draws(
+    expressions: Sequence[TensorVariable],
+    values: Mapping[str, Array],
+    model: pm.Model | None = None,
+    accuracy: float = 1.0,
+) -> list[Array]:
+    """Each expression for each draw. `values` has an array per free variable, a row per draw.
+
+    An observed variable of `model` stands for its data. Solvers run at `accuracy`.
+    """
+    observed, free = (model.observed_RVs, model.free_RVs) if model else ([], [])
+    blockers = [v for v in ancestors(expressions) if v in free or _is_parameter(v)]
+    used = set(ancestors(expressions, blockers=[*blockers, *observed]))
+    variables = [v for v in blockers if v in used and v not in observed]
+    if missing := [v.name for v in variables if v.name not in values]:
+        raise ValueError(
+            f"The result has no draws of {missing}. Use the model that it was sampled from."
+        )
+    inputs = {variable: variable.type(variable.name) for variable in variables}
+    data = {rv: rv.type.filter_variable(model.rvs_to_values[rv]) for rv in observed}  # type: ignore[union-attr]
+    replaced = graph_replace(list(expressions), inputs | data, strict=False)
+    copies = clone_get_equiv(
+        list(graph_inputs(replaced)), replaced, copy_inputs=False, copy_orphans=False
+    )
+    outputs = [copies[expression] for expression in replaced]
+    forward = []
+    for node in list(applys_between([], outputs)):
+        if isinstance(node.op, ForwardOp):
+            forward.append(node)
+            node.inputs[0] = node.inputs[0] * np.float64(accuracy)
+        elif isinstance(node.op, SimulatorRV):
+            raise ValueError(
+                "A stochastic pm.Simulator has no one prediction for a draw. "
+                "Use pm.sample_posterior_predictive."
+            )
+    n_draws = len(next(iter(values.values())))
+    statuses = [node.outputs[1] for node in forward]
+    function = BatchFunction([pt.dscalar(), *inputs.values()], outputs + statuses)
+    arrays = function(np.zeros(n_draws), *(values[variable.name] for variable in variables))
+    for node, status in zip(forward, arrays[len(outputs) :], strict=True):
+        if n_unfinished := np.count_nonzero(status == Status.UNFINISHED):
+            raise RuntimeError(
+                f"{n_unfinished} of {status.size} simulations could not be finished. "
+                f"{node.op.explain_unfinished()}"
+            )
+    return arrays[: len(outputs)]
+
+
+def _is_parameter(variable: Variable) -> bool:
+    """A named random variable, or the named input that stands for one."""
+    if variable.owner is not None:
+        return variable.name is not None and isinstance(variable.owner.op, MeasurableOp)
+    return variable.name is not None and type(variable) is TensorVariable
+
+
+def transformed_draws(model: pm.Model, values: Mapping[str, Array]) -> list[Array]:
+    """Draws of the free variables as PyMC's own samplers hold them, per value variable."""
+    transformed = [
+        rv if transform is None else transform.forward(rv, *rv.owner.inputs)
+        for rv in model.free_RVs
+        for transform in [model.rvs_to_transforms[rv]]
+    ]
+    return evaluate_draws(transformed, values, model)
+
+
+def by_draw(posterior: xr.Dataset) -> dict[str, Array]:
+    """Each variable with its chains laid end to end."""
+    ordered = posterior.transpose("chain", "draw", ...)
+    return {str(name): a.values.reshape(-1, *a.shape[2:]) for name, a in ordered.items()}
+
+
+def model_terms(model: pm.Model) -> dict[str, Term]:
+    """The model's falsifiers and `Likelihood`s by name, as graphs that `evaluate_draws` takes."""
+    to_values = model.rvs_to_values | {rv: rv.type(rv.name) for rv in model.free_RVs}
+    logps = conditional_logp(to_values)
+    graphs = [logps[to_values[rv]] for rv in model.observed_RVs]
+    graphs += replace_rvs_by_values(model.potentials, rvs_to_values=to_values)
+    found = [
+        (variable.name, Term.from_marker(node))
+        for variable, graph in zip(model.observed_RVs + model.potentials, graphs, strict=True)
+        for node in applys_between([], [graph])
+        if isinstance(node.op, TermMarker)
+    ]
+    return dict(
+        zip(distinct_names([name for name, _ in found]), (t for _, t in found), strict=True)
+    )
+
+
+def distinct_names(names: Sequence[str]) -> list[str]:
+    """Terms that share a `pm.Potential` are numbered."""
+    return [name if names.count(name) == 1 else f"{name}_{i}" for i, name in enumerate(names)]
+
+
+def labelled(
+    model: pm.Model | None, arrays: Mapping[str, Array], leading: Sequence[str] = ()
+) -> xr.Dataset:
+    """Arrays named after the model's variables, with its `dims` and `coords`."""
+    named_dims, labels = (model.named_vars_to_dims, model.coords) if model else ({}, {})
+    variables = {}
+    sizes: dict[str, int] = {}
+    for name, array in arrays.items():
+        given = dict(enumerate(named_dims.get(name, ())))
+        own = range(np.ndim(array) - len(leading))
+        dims = [*leading, *(given.get(axis) or f"{name}_dim_{axis}" for axis in own)]
+        sizes.update(zip(dims, np.shape(array), strict=True))
+        variables[name] = (dims, array)
+    coords = {dim: _labels(labels.get(dim), size) for dim, size in sizes.items()}
+    # Data may be named after their own dimension, as times often are.
+    coords |= {name: variables.pop(name)[1] for name in list(variables) if name in coords}
+    return xr.Dataset(variables, coords=coords)
+
+
+def _labels(given: Sequence[Any] | None, size: int) -> Any:
+    if given is None:
+        return np.arange(size)
+    # The tuples of a MultiIndex become text, which netCDF can store.
+    return [", ".join(map(str, label)) if isinstance(label, tuple) else label for label in given]

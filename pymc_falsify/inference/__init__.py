@@ -1,0 +1,7 @@
+"""Samplers: optimisation, sequential Monte Carlo and importance sampling, or plain rejection."""
+
+from pymc_falsify.inference.api import sample, sample_classes
+from pymc_falsify.inference.pymc_kernel import SMC
+from pymc_falsify.inference.rejection import sample_rejection
+
+__all__ = ["SMC", "sample", "sample_classes", "sample_rejection"]

@@ -1,0 +1,151 @@
+"""`sample` and `sample_classes`."""
+
+import os
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any, Literal
+from urllib.parse import quote
+
+import numpy as np
+import pymc as pm
+import xarray as xr
+
+from pymc_falsify import results
+from pymc_falsify.graph.target import Target
+from pymc_falsify.inference import driver, report
+from pymc_falsify.inference.answer import read_answer
+from pymc_falsify.inference.checkpoint import Checkpoint
+from pymc_falsify.inference.engine import Engine, new_state
+from pymc_falsify.inference.progress import progress_bar
+from pymc_falsify.threads import use_cores
+
+
+def sample(
+    draws: int = 1000,
+    *,
+    chains: int | None = None,
+    cores: int | None = None,
+    model: pm.Model | None = None,
+    random_seed: int | np.random.Generator | None = None,
+    progressbar: bool | str = True,
+    max_simulations: int | None = None,
+    particles: int | None = None,
+    thresholds: Sequence[float] | Literal["auto"] | None = None,
+    checkpoint: str | os.PathLike[str] | None = None,
+    unsolved: driver.Unsolved = "stop",
+) -> xr.DataTree:
+    """Draw the models that the data cannot reject, and measure the evidence.
+
+    Works on any PyMC model with proper priors, with or without falsifiers.
+
+    Parameters
+    ----------
+    draws : int
+        Draws per chain. The run goes on until its effective size is about `draws * chains`.
+    chains : int, default 4
+        Independent parts of the final sample. All share one search.
+    cores : int, optional
+        Threads to use; by default all. The draws do not depend on it.
+    model : pm.Model, optional
+        By default the one in context.
+    random_seed : int or Generator, optional
+    progressbar : bool or str
+        A text is shown as the bar's label.
+    max_simulations : int, default 20 million
+        The budget for the whole run.
+    particles : int, optional
+        The size of the searching population and, roughly, of each batch of simulations. By
+        default 1,000, or 60 per dimension if that is more. Fewer suit a slow simulator, and more
+        a fit with many local optima.
+    thresholds : sequence of float or "auto", optional
+        Looser values of the falsifier's φ or tolerance at which to measure the evidence too. See
+        `evidence_path`. "auto" takes round ones.
+    checkpoint : path, optional
+        A file that is rewritten after each batch. Calling again resumes from it.
+    unsolved : {"stop", "falsify"}
+        What to do when simulations that crashed or ran out of steps could change the answer.
+
+    Returns
+    -------
+    xarray.DataTree
+        An ArviZ result. `evidence` reads its log evidence and standard error.
+
+    Raises
+    ------
+    ModelFalsified
+        If repeated searches find no model that survives.
+    NotConverged
+        If the budget ends first, or the answer could not be trusted.
+    """
+    if isinstance(draws, pm.Model):
+        raise TypeError("The first argument is the number of draws. Write sample(model=model).")
+    budget = driver.check_budget(max_simulations)
+    unsolved_is_falsified = driver.counts_as_falsified(unsolved)
+    with use_cores(cores):
+        target = Target(pm.modelcontext(model))
+        chains = 4 if chains is None else chains
+        settings = driver.make_settings(target, draws, chains, particles, thresholds)
+        seed = int(random_seed) if isinstance(random_seed, int | np.integer) else None
+        file = None if checkpoint is None else Checkpoint(checkpoint, target, seed)
+        state = file.load(settings) if file else None
+        state = state or new_state(target, settings, np.random.default_rng(random_seed))
+        engine = Engine(target, state, budget, unsolved_is_falsified)
+        label = f"{progressbar}: " if isinstance(progressbar, str) else ""
+        with progress_bar(engine, bool(progressbar), label) as redraw:
+
+            def after_step() -> None:
+                if file:
+                    file.save(engine.state)
+                redraw()
+
+            driver.drive(engine, after_step)
+        answer = read_answer(engine)
+        groups = report.posterior_groups(
+            target, answer.draws, settings.chains, state.tally.accuracy
+        )
+    return results.build(driver.answer_record(engine, answer), answer.chains, groups)
+
+
+def sample_classes(models: Mapping[str, pm.Model], **sample_kwargs: Any) -> dict[str, xr.DataTree]:
+    """Sample each model class, for `compare`. A falsified class is a result here, not an error.
+
+    Takes `sample`'s keywords, which apply to each class. `thresholds` defaults to "auto", for
+    `compare_path`. `checkpoint` is a folder, which gets a file per class.
+
+    Raises
+    ------
+    NotConverged
+        If a class does, since the others' probabilities would mean nothing without it. The other
+        classes are sampled first, and the exception's `.results` holds them all.
+    """
+    given = list(models.values()) if isinstance(models, Mapping) else []
+    if not given or not all(isinstance(model, pm.Model) for model in given):
+        raise ValueError("sample_classes takes a dict of at least one {name: pm.Model}.")
+    options = {"thresholds": "auto", **sample_kwargs}
+    seeds = np.random.default_rng(options.pop("random_seed", None)).integers(
+        2**62, size=len(models)
+    )
+    seeded = sample_kwargs.get("random_seed") is not None
+    shown, folder = options.pop("progressbar", True), options.pop("checkpoint", None)
+    if folder is not None:
+        Path(folder).mkdir(exist_ok=True)
+    found, failures = {}, {}
+    for (name, model), seed in zip(models.items(), seeds, strict=True):
+        try:
+            found[name] = sample(
+                model=model,
+                random_seed=int(seed) if seeded else None,
+                progressbar=shown and str(name),
+                checkpoint=folder and Path(folder, f"{quote(str(name), safe='')}.npz"),
+                **options,
+            )
+        except results.ModelFalsified as outcome:
+            found[name] = outcome.result
+        except results.NotConverged as outcome:
+            found[name] = failures[name] = outcome.result
+    if failures:
+        reasons = (
+            f"Class {name!r}: {results.read_record(r).message}" for name, r in failures.items()
+        )
+        raise results.NotConverged(" ".join(reasons), next(iter(failures.values())), found)
+    return found

@@ -1,0 +1,114 @@
+"""A term as an observed variable of a PyMC model."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import pymc as pm
+from pymc.distributions.distribution import SymbolicRandomVariable, _support_point
+from pymc.logprob.abstract import _logprob
+from pymc.pytensorf import collect_default_updates
+
+from pymc_falsify.errors.laws import Graph
+from pymc_falsify.graph.batching import evaluate
+from pymc_falsify.graph.inputs import known_shape
+from pymc_falsify.rules.term import Scorer
+
+
+def Unfalsified(
+    name: str,
+    prediction: Any,
+    falsifier: Scorer,
+    observed: Any = None,
+    dims: str | Sequence[str] | None = None,
+) -> Graph:
+    """Add a falsifier's term to the current model, as an observed variable.
+
+    A predictive draw of the variable is the prediction minus a random error.
+
+    Parameters
+    ----------
+    name : str
+        The variable's name.
+    prediction : tensor_like
+        The model's prediction of each measurement, or one number for all of them.
+    falsifier : Falsifier or Likelihood
+        The rule, such as `ErrorSidak(0.1)`.
+    observed : array_like or pm.Data
+        The measurements. NaN or masked ones are missing, and are not imputed.
+    dims : str or sequence of str, optional
+        The model's dimensions along which the measurements lie.
+
+    Examples
+    --------
+    >>> with pm.Model():
+    ...     k = pm.Uniform("k", 0, 10)
+    ...     y = pf.Unfalsified("y", k * [1, 2], pf.ErrorSidak(0.1), observed=[2.9, 6.1])
+    """
+    if not isinstance(falsifier, Scorer):
+        raise TypeError(
+            f"falsifier must be a rule with its errors, such as pf.ErrorSidak(0.1), not "
+            f"{falsifier!r}. The order is Unfalsified(name, prediction, falsifier, observed=...)."
+        )
+    if observed is None:
+        raise TypeError(f"Unfalsified({name!r}, ...) needs the measurements: pass observed=.")
+    prediction, observed = falsifier.matched(prediction, observed)
+    if dims is not None:
+        dims = (dims,) if isinstance(dims, str) else tuple(dims)
+        _check_dims(dims, observed)
+    variable = _random_measurements(falsifier, prediction, observed)
+    return pm.modelcontext(None).register_rv(variable, name, observed=observed, dims=dims)
+
+
+class UnfalsifiedRV(SymbolicRandomVariable):
+    """Inputs: the prediction, the rule's inputs, then what only a draw needs.
+
+    `pm.CustomDist` would do, but registers a class for each variable, which is never freed.
+    """
+
+    rule: Scorer
+
+    def __eq__(self, other: object) -> bool:
+        # Different rules can have the same draws.
+        return super().__eq__(other) is True and self.rule is getattr(other, "rule", None)
+
+    def __hash__(self) -> int:
+        return super().__hash__()
+
+
+@_logprob.register(UnfalsifiedRV)
+def _log_term(op: UnfalsifiedRV, values: Any, prediction: Graph, *rest: Graph, **_: Any) -> Graph:
+    return op.rule.bind(rest[: len(op.rule.inputs)]).marked(prediction, values[0])
+
+
+@_support_point.register(UnfalsifiedRV)
+def _prediction(op: UnfalsifiedRV, variable: Graph, prediction: Graph, *rest: Graph) -> Graph:
+    return prediction
+
+
+def _random_measurements(rule: Scorer, prediction: Graph, observed: Graph) -> Graph:
+    parameters = [prediction, *rule.inputs, *[observed] * rule.errors.needs_observed]
+    slots = [parameter.type() for parameter in parameters]
+    bound = rule.bind(slots[1 : 1 + len(rule.inputs)])
+    draw = bound.draw(slots[0], slots[-1 if rule.errors.needs_observed else 0])
+    updates = collect_default_updates(inputs=slots, outputs=[draw])
+    cores = [
+        f"({','.join(f'p{index}_{axis}' for axis in range(slot.ndim))})"
+        for index, slot in enumerate(slots)
+    ]
+    streams = ",[rng]" * len(updates)
+    op = UnfalsifiedRV(
+        inputs=[*slots, *updates],
+        outputs=[draw, *updates.values()],
+        extended_signature=f"{','.join(cores)}{streams}->{cores[0]}{streams}",
+    )
+    op.rule = bound
+    op._print_name = type(rule).__name__, rf"\operatorname{{{type(rule).__name__}}}"
+    return op(*parameters, *updates)
+
+
+def _check_dims(dims: tuple[str, ...], observed: Graph) -> None:
+    known = pm.modelcontext(None).dim_lengths
+    if all(dim in known for dim in dims):  # PyMC names an unknown one
+        lengths = tuple(int(length) for length in evaluate(*(known[dim] for dim in dims)))
+        if lengths != (shape := known_shape(observed)):
+            raise ValueError(f"dims {dims} have lengths {lengths}, but observed has shape {shape}.")

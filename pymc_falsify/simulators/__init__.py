@@ -1,0 +1,1 @@
+"""Forward models: ODEs, outside programs, and features of their responses."""

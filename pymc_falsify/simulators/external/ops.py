@@ -1,0 +1,111 @@
+"""An outside simulator in a graph."""
+
+import math
+import weakref
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import pytensor.tensor as pt
+from pytensor.compile.mode import optdb
+from pytensor.graph.basic import Apply, Variable
+from pytensor.graph.fg import FunctionGraph
+from pytensor.graph.rewriting.basic import dfs_rewriter, node_rewriter
+
+from pymc_falsify.graph.contracts import Array, ForwardOp, call_python_from_numba
+
+if TYPE_CHECKING:
+    from pymc_falsify.simulators.external.simulator import External
+
+
+@dataclass(frozen=True)
+class Layout:
+    """The name, shape and dtype of each parameter in a flat vector."""
+
+    fields: tuple[tuple[str, tuple[int, ...], str], ...]
+
+    def unpack(self, row: Array) -> dict[str, Any]:
+        """Python numbers and fresh arrays. Discrete parameters are integers again."""
+        params, start = {}, 0
+        for name, shape, dtype in self.fields:
+            stop = start + math.prod(shape)
+            value = row[start:stop].reshape(shape).astype(float if "float" in dtype else int)
+            params[name], start = value if shape else value.item(), stop
+        return params
+
+    def key(self, row: Array) -> tuple[Any, bytes]:
+        """Equal for equal parameters, whatever their dtypes."""
+        return tuple(field[:2] for field in self.fields), np.asarray(row, dtype=float).tobytes()
+
+    def describe(self, row: Array) -> str:
+        return ", ".join(f"{name}={value!s:.60}" for name, value in self.unpack(row).items())
+
+
+class ExternalOp(ForwardOp):
+    """A `strict` one raises on an unfinished run, for callers that do not read the status."""
+
+    __props__ = ("identity", "layout", "strict")
+    costly = True
+
+    def __init__(self, external: "External", layout: Layout, strict: bool = False) -> None:
+        # PyTensor's rewriters keep every Op they meet for good, and would keep the stored runs
+        # too. So the graph's variables hold the simulator, and the Op only points to it.
+        self._external: Callable[[], Any] = weakref.ref(external)
+        self.identity, self.layout, self.strict = external.identity, layout, strict
+
+    @property
+    def external(self) -> "External":
+        return self._external()
+
+    def __getstate__(self) -> dict[str, Any]:
+        return self.__dict__ | {"_external": self.external}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self.__dict__.update(state, _external=lambda: state["_external"])
+        # A compiled function that is sent to another process is linked again, but not rewritten.
+        if self.strict:
+            call_python_from_numba(ExternalOp)
+
+    def make_node(self, accuracy: Any, parameters: Any) -> Apply:
+        inputs = [pt.as_tensor_variable(accuracy), pt.as_tensor_variable(parameters)]
+        batch = inputs[1].type.shape[:-1]
+        values = pt.tensor(dtype="float64", shape=batch + self.external.shape)
+        values.tag.external = self.external
+        return Apply(self, inputs, [values, pt.tensor(dtype="int8", shape=batch)])
+
+    def perform(self, node: Apply, inputs: list[Array], outputs: list[list[Any]]) -> None:
+        outputs[0][0], outputs[1][0] = self.external.run(self.layout, inputs[1])
+        if self.strict:
+            self.external.require_finished(outputs[1][0])
+
+    def infer_shape(self, node: Apply, shapes: list[Any]) -> list[Any]:
+        batch = tuple(shapes[1][:-1])
+        return [batch + self.external.shape, batch]
+
+    def do_constant_folding(self, fgraph: FunctionGraph, node: Apply) -> bool:
+        return False
+
+    def remember(self, parameters: Array, values: Array) -> None:
+        self.external.remember(self.layout, parameters, values)
+
+    def explain_unfinished(self) -> str:
+        return self.external.explain_unfinished()
+
+    def fingerprint(self) -> str:
+        fields = [field[:2] for field in self.layout.fields]
+        return f"{self.external.fingerprint} {fields} -> {self.external.shape}"
+
+    def __str__(self) -> str:
+        return repr(self.external)
+
+
+@node_rewriter([ExternalOp])
+def _make_strict(graph: FunctionGraph, node: Apply) -> list[Variable] | None:
+    """The sampler never compiles a graph. Whatever does would take NaN for a verdict."""
+    call_python_from_numba(ExternalOp)
+    op = node.op
+    return None if op.strict else ExternalOp(op.external, op.layout, strict=True)(*node.inputs)
+
+
+optdb.register("pymc_falsify_strict", dfs_rewriter(_make_strict), "minimum_compile", position=0.005)

@@ -1,0 +1,171 @@
+"""A block of particles, a SIMD lane each, as a kernel sees it."""
+
+import sys
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from pymc_falsify.graph.contracts import Status
+from pymc_falsify.simulators.ode.codegen import Code, Variable
+from pymc_falsify.simulators.ode.derivatives import tangents
+from pymc_falsify.simulators.ode.expression import (
+    Expr,
+    Value,
+    apply,
+    as_expr,
+    equal,
+    larger,
+    polynomial,
+    select,
+    smaller,
+    total,
+)
+from pymc_falsify.simulators.ode.steppers import Step, Vector
+from pymc_falsify.simulators.ode.system import System
+
+#: The head of the `settings` array. An absolute tolerance per state follows.
+SETTINGS = ("start", "dt", "rtol", "max_steps", "keep_peak")
+
+EPSILON = sys.float_info.epsilon
+#: Rounding swamps the error estimate below this.
+TIGHTEST_RTOL = 1e-14
+
+
+@dataclass(frozen=True)
+class Problem:
+    """All that a kernel's code depends on. The rest is data."""
+
+    system: System
+    #: Of the input's polynomial pieces.
+    degree: int
+    #: If so, each particle is queued once per parameter, and that lane also carries the
+    #: derivatives along that parameter.
+    sensitivities: bool = False
+
+
+class Block:
+    """The particles in the lanes, and where they stand on the grid."""
+
+    def __init__(self, code: Code, problem: Problem, items: Expr, soften: bool) -> None:
+        self.code, self.problem, self.system = code, problem, problem.system
+        system, accuracy = problem.system, code.numbers["accuracy"]
+        numbers = [
+            code.read("settings", index, fixed=True)
+            for index in range(len(SETTINGS) + system.n_states)
+        ]
+        self.start, self.dt, rtol, max_steps, self.keep_peak, *atol = numbers
+        self.max_steps = max_steps * smaller(larger(accuracy**-0.5, 1), 10)
+        accuracy = accuracy * code.numbers["allowance"]
+        self.rtol = larger(rtol * accuracy, TIGHTEST_RTOL)
+        self.atol = [each * accuracy + sys.float_info.min for each in atol]
+        self.n_times = code.numbers["n_times"]
+        self.end = code.read("times", self.n_times - 1, fixed=True)
+        self.span = self.end - self.start
+        self.ramp_time = [larger(0.01 * self.rtol, 1e-12) * self.span] if soften else []
+
+        size = system.n_parameters
+        row = apply("floor", (items + 0.5) / size) if problem.sensitivities else items
+        self.p = [code.read("parameters", row * size + k, fixed=True) for k in range(size)]
+        self._seeds = {each: equal(items - row * size, k) for k, each in enumerate(self.p)}
+        self.row_length = self.n_times * system.n_outputs
+        self.rows = {"values": row} | ({"derivatives": items} if problem.sensitivities else {})
+        self._starts = [(array, row * self.row_length) for array, row in self.rows.items()]
+
+        self.time = code.variable(self.start, wide=False)
+        self.sample = code.variable(0, wide=False)
+        self.written = code.variable(0, wide=False)
+        self.status = code.variable(Status.OK)
+        self.effort = code.variable(0)
+        self.nan_if_not_finite = code.variable(0)
+        self.locate()
+        self.y: Vector = system.y0(*self.p)
+        self.slope: Vector = []
+        self._state = [code.variable(value) for value in self._extended(self.y)]
+        self._slope = [code.variable(0) for _ in self._state]
+        self.refresh_slope()
+
+    def locate(self) -> None:
+        """Fetch the time, and the piece of the input that starts at or before it."""
+        self.t = self.time.get()
+        sample, terms = self.sample.get(), self.problem.degree + 1
+        channels = self.system.n_inputs
+        self._into_piece = self.t - (self.start + sample * self.dt)
+        self._pieces = [
+            [self.code.read("pieces", (sample * channels + c) * terms + k) for k in range(terms)]
+            for c in range(channels)
+        ]
+
+    def fetch(self) -> None:
+        """Make `y` and `slope` the current ones."""
+        n = self.system.n_states
+        self._held = [get_all(self._state), get_all(self._slope)]
+        self.y, self.slope = (values[:n] for values in self._held)
+        for values in self._held:
+            self._seeds.update(zip(values[:n], values[n:], strict=False))
+
+    def _arguments(self, elapsed: Expr, y: Vector) -> Vector:
+        u = [polynomial(piece, self._into_piece + elapsed) for piece in self._pieces]
+        return [self.t + elapsed, *y, *self.p, *u]
+
+    def rhs(self, elapsed: Expr, y: Vector) -> Vector:
+        tape = self.system.softened if self.ramp_time else self.system.rhs
+        return tape(*self._arguments(elapsed, y), *self.ramp_time)
+
+    def sides(self, elapsed: Expr, y: Vector) -> Vector:
+        """Values that change where a step must be short: where `rhs` or a Jacobian in use jumps."""
+        tape = self.system.corners if self.problem.sensitivities else self.system.switches
+        if self.ramp_time:
+            tape = self.system.softened_corners
+        return tape(*self._arguments(elapsed, y), *self.ramp_time)
+
+    def _extended(self, values: Vector) -> Vector:
+        """Differentiating whole steps gives the exact derivative of the computed solution."""
+        return values + tangents(values, self._seeds) if self.problem.sensitivities else values
+
+    def refresh_slope(self) -> None:
+        self.fetch()
+        set_all(self._slope, self._extended(self.rhs(as_expr(0), self.y)))
+
+    def take(self, step: Step, where: Value = 1) -> None:
+        n = self.system.n_states
+        both = self._extended(step.state + step.slope)
+        new = both[:n] + both[2 * n : 3 * n], both[n : 2 * n] + both[3 * n :]
+        for variables, values, old in zip((self._state, self._slope), new, self._held, strict=True):
+            set_all(variables, [select(where, a, b) for a, b in zip(values, old, strict=True)])
+
+    def running(self) -> Expr:
+        return equal(self.status.get(), Status.OK)
+
+    def stop(self, where: Expr, status: Value) -> None:
+        self.status.set(select(where & self.running(), status, self.status.get()))
+
+    def next_time(self) -> Expr:
+        return self.code.read("times", smaller(self.written.get(), self.n_times - 1))
+
+    def slack(self) -> Expr:
+        """An output time that is a sample's, but for rounding, needs no step of its own."""
+        return 8 * EPSILON * (abs(self.start) + abs(self.end)) * (self.system.n_inputs > 0)
+
+    def write_due_outputs(self) -> None:
+        code, count = self.code, self.system.n_outputs
+        with code.loop(
+            lambda: (
+                (self.written.get() < self.n_times) & (self.next_time() <= self.t + self.slack())
+            )
+        ):
+            self.fetch()
+            outputs = self.system.observe(*self._arguments(as_expr(0), self.y))
+            index = self.written.get()
+            for k, value in enumerate(self._extended(outputs)):
+                code.scatter(*self._starts[k // count], index * count + k % count, value)
+            check = total((value - value for value in outputs), self.nan_if_not_finite.get())
+            self.nan_if_not_finite.set(check)
+            self.written.set(index + 1)
+
+
+def get_all(variables: Sequence[Variable]) -> Vector:
+    return [variable.get() for variable in variables]
+
+
+def set_all(variables: Sequence[Variable], values: Sequence[Value]) -> None:
+    for variable, value in zip(variables, values, strict=True):
+        variable.set(value)

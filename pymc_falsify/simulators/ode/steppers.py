@@ -1,0 +1,191 @@
+"""One step of each method, as expressions. The loops around them are in `control`."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from pymc_falsify.simulators.ode.derivatives import tangents
+from pymc_falsify.simulators.ode.expression import Expr, total
+
+type Vector = list[Expr]
+type Rhs = Callable[[Expr, Vector], Vector]
+type Rows = tuple[tuple[float, ...], ...]
+
+
+class Step(NamedTuple):
+    state: Vector
+    slope: Vector  # at the new state, so that the next step starts with it
+    error: Vector
+    #: The changes of state and of slope between two stages at one time, which reveal stiffness.
+    probe: tuple[Vector, Vector] | None = None
+
+
+def _combine(start: Sequence[Expr | float], weights: Sequence, vectors: list[Vector]) -> Vector:
+    return [
+        total((weight * vector[i] for weight, vector in zip(weights, vectors, strict=True)), first)
+        for i, first in enumerate(start)
+    ]
+
+
+@dataclass(frozen=True)
+class RungeKutta:
+    """An explicit pair whose last two stages are at time 1, the last being the new state."""
+
+    order: int
+    #: Each stage's time, and its weights on the slopes before it.
+    times: tuple[float, ...]
+    rows: Rows
+    #: Weights of the error estimate, which shrinks as the step to the power `order`.
+    error: tuple[float, ...]
+
+    def step(self, rhs: Rhs, t: Expr, y: Vector, slope: Vector, h: Expr) -> Step:
+        stages, slopes = [y], [slope]
+        for time, row in zip(self.times, self.rows, strict=True):
+            stages.append(_combine(y, [h * weight for weight in row], slopes))
+            slopes.append(rhs(t + time * h, stages[-1]))
+        error = _combine([0] * len(y), [h * weight for weight in self.error], slopes)
+        moved = [a - b for a, b in zip(*stages[-2:], strict=True)]
+        turned = [a - b for a, b in zip(*slopes[-2:], strict=True)]
+        return Step(stages[-1], slopes[-1], error, (moved, turned))
+
+
+@dataclass(frozen=True)
+class Rosenbrock:
+    """A stiffly accurate linearly implicit method, whose last increment is its error estimate.
+
+    The form is that of Hairer and Wanner, Solving Ordinary Differential Equations II, IV.7.
+    """
+
+    order: int
+    gamma: float
+    #: For each stage after the first: its time, and its weights on earlier increments.
+    times: tuple[float, ...]
+    rows: Rows
+    couplings: Rows
+    #: Each stage's weight on the derivative in time.
+    drifts: tuple[float, ...]
+
+    def step(self, rhs: Rhs, t: Expr, y: Vector, slope: Vector, h: Expr) -> Step:
+        graph = rhs(t, y)
+        drift = tangents(graph, {t: 1})
+        rate = 1 / h
+        columns = [tangents(graph, {state: -1}) for state in y]
+        matrix = [list(row) for row in zip(*columns, strict=True)]
+        for i, row in enumerate(matrix):
+            row[i] = row[i] + rate * (1 / self.gamma)
+        solve = _factorize(matrix)
+        increments = [solve(_combine(slope, [h * self.drifts[0]], [drift]))]
+        for time, weights, coupling, on_drift in zip(
+            self.times, self.rows, self.couplings, self.drifts[1:], strict=True
+        ):
+            stage = _combine(y, weights, increments)
+            factors = [h * on_drift, *(rate * weight for weight in coupling)]
+            load = _combine(rhs(t + time * h, stage), factors, [drift, *increments])
+            increments.append(solve(load))
+        state = _combine(stage, [1], increments[-1:])
+        return Step(state, rhs(t + h, state), increments[-1])
+
+
+def _factorize(matrix: list[Vector]) -> Callable[[Vector], Vector]:
+    """Sparse Gaussian elimination in place, taking first the diagonal entry that fills in least.
+
+    Lanes cannot pivot by size. A poor pivot spoils the error estimate, and the shorter step that
+    follows strengthens the diagonal.
+    """
+    remaining = set(range(len(matrix)))
+    rows = [{j for j in remaining - {i} if not matrix[i][j].equals(0)} for i in remaining]
+    columns = [{i for i in remaining if j in rows[i]} for j in remaining]
+    eliminations = []
+
+    def fill(i: int) -> tuple[int, int]:
+        return len(rows[i] & remaining) * len(columns[i] & remaining), i
+
+    while remaining:
+        k = min(remaining, key=fill)
+        remaining.remove(k)
+        below, right = sorted(columns[k] & remaining), sorted(rows[k] & remaining)
+        eliminations.append((k, below, right))
+        matrix[k][k] = 1 / matrix[k][k]
+        for i in below:
+            matrix[i][k] = matrix[i][k] * matrix[k][k]
+            for j in right:
+                matrix[i][j] = matrix[i][j] - matrix[i][k] * matrix[k][j]
+                rows[i].add(j)
+                columns[j].add(i)
+
+    def solve(load: Vector) -> Vector:
+        x = list(load)
+        for k, below, _ in eliminations:
+            for i in below:
+                x[i] = x[i] - matrix[i][k] * x[k]
+        for k, _, right in reversed(eliminations):
+            for j in right:
+                x[k] = x[k] - matrix[k][j] * x[j]
+            x[k] = x[k] * matrix[k][k]
+        return x
+
+    return solve
+
+
+type Stepper = RungeKutta | Rosenbrock
+
+#: The classical method. Its estimate compares two slopes at one time, so it is blind to kinks and
+#: to forcing that is not a cubic in time.
+CLASSICAL4 = RungeKutta(
+    order=4,
+    times=(1 / 2, 1 / 2, 1, 1),
+    rows=((1 / 2,), (0, 1 / 2), (0, 0, 1), (1 / 6, 1 / 3, 1 / 3, 1 / 6)),
+    error=(0, 0, 0, 1 / 6, -1 / 6),
+)
+
+#: Kutta's 3/8 rule. At a kink no method keeps its order, and its mild weights then err least.
+KUTTA4 = RungeKutta(
+    order=4,
+    times=(1 / 3, 2 / 3, 1, 1),
+    rows=((1 / 3,), (-1 / 3, 1), (1, -1, 1), (1 / 8, 3 / 8, 3 / 8, 1 / 8)),
+    error=(1 / 24, -1 / 8, 1 / 8, 1 / 8, -1 / 6),
+)
+
+# fmt: off
+#: Tsitouras (2011), Runge-Kutta pairs of order 5(4) satisfying only the first column simplifying
+#: assumption.
+TSITOURAS5 = RungeKutta(
+    order=5,
+    times=(0.161, 0.327, 0.9, 0.9800255409045097, 1, 1),
+    rows=(
+        (0.161,),
+        (-0.008480655492356989, 0.335480655492357),
+        (2.8971530571054935, -6.359448489975075, 4.3622954328695815),
+        (5.325864828439257, -11.748883564062828, 7.4955393428898365, -0.09249506636175525),
+        (5.86145544294642, -12.92096931784711, 8.159367898576159, -0.071584973281401,
+         -0.028269050394068383),
+        (0.09646076681806523, 0.01, 0.4798896504144996, 1.379008574103742, -3.290069515436081,
+         2.324710524099774),
+    ),
+    error=(0.001780011052225777, 0.0008164344596567469, -0.007880878010261995,
+           0.1447110071732629, -0.5823571654525552, 0.45808210592918697, -1 / 66),
+)
+
+#: Hairer and Wanner's RODAS, of order 4(3) and L-stable.
+RODAS4 = Rosenbrock(
+    order=4,
+    gamma=0.25,
+    times=(0.386, 0.21, 0.63, 1, 1),
+    rows=(
+        (1.544,),
+        (0.9466785280815826, 0.2557011698983284),
+        (3.314825187068521, 2.896124015972201, 0.9986419139977817),
+        (1.221224509226641, 6.019134481288629, 12.53708332932087, -0.687886036105895),
+        (1.221224509226641, 6.019134481288629, 12.53708332932087, -0.687886036105895, 1),
+    ),
+    couplings=(
+        (-5.6688,),
+        (-2.430093356833875, -0.2063599157091915),
+        (-0.1073529058151375, -9.594562251023355, -20.47028614809616),
+        (7.496443313967647, -10.24680431464352, -33.99990352819905, 11.7089089320616),
+        (8.083246795921522, -7.981132988064893, -31.52159432874371, 16.31930543123136,
+         -6.058818238834054),
+    ),
+    drifts=(0.25, -0.1043, 0.1035, -0.0362, 0, 0),
+)
+# fmt: on
