@@ -3,7 +3,7 @@
 python examples/frame_opensees.py
 
 The unknowns are how much bending stiffness the ground-floor columns and the beams have left. Stop
-the script at any time: run again in the same folder, it resumes from frame.npz. On a computing
+the script at any time: run again in the same folder, it resumes from frame.sqlite. On a computing
 cluster, replace `LocalCluster` with one from dask-jobqueue.
 """
 

@@ -5,7 +5,7 @@ import sys
 import pytest
 from locations import ROOT
 
-SHARED = {"graph", "results", "misses", "accumulator", "weights", "threads"}
+SHARED = {"graph", "results", "misses", "accumulator", "weights", "threads", "database"}
 #: What each layer may import, besides itself and what is shared.
 LAYERS = {
     "errors": set(),

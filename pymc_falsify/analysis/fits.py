@@ -17,6 +17,7 @@ from pymc.exceptions import UndefinedMomentException
 from pymc_falsify import results
 from pymc_falsify.analysis.prediction import bands, posterior_of, predict
 from pymc_falsify.graph.batching import evaluate
+from pymc_falsify.graph.calls import one_call
 from pymc_falsify.graph.contracts import Array
 from pymc_falsify.graph.draws import labelled, model_terms
 from pymc_falsify.tables.sensors import is_table
@@ -27,6 +28,7 @@ MAX_ELEMENTS = 10_000_000
 LEAST_DRAWS = 100
 
 
+@one_call()
 def fits(
     idata: xr.DataTree,
     model: pm.Model | None,

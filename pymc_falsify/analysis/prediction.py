@@ -12,6 +12,7 @@ from pytensor.tensor.variable import TensorVariable
 
 from pymc_falsify import results
 from pymc_falsify.analysis.comparison import ClassPrior, compare
+from pymc_falsify.graph.calls import one_call
 from pymc_falsify.graph.contracts import ForwardOp
 from pymc_falsify.graph.draws import by_draw, evaluate_draws, labelled
 from pymc_falsify.graph.inputs import check_prob
@@ -20,6 +21,7 @@ from pymc_falsify.graph.inputs import check_prob
 MAX_ELEMENTS = 10**9
 
 
+@one_call()
 def predict(
     idata: xr.DataTree | Mapping[str, xr.DataTree],
     expression: Any,
@@ -170,13 +172,15 @@ def _mixed(parts: list[tuple[str, float, xr.DataArray]]) -> xr.DataArray:
 
 
 def _recall_runs(idata: xr.DataTree, expression: TensorVariable) -> None:
-    """Hand each costly simulator the runs that the result has stored for it."""
+    """Offer each costly simulator the result's runs, which it takes if it still gives them."""
     if "simulations" not in idata.children:
         return
     runs = idata["simulations"].to_dataset()
+    labels = {str(key): runs[key].attrs.get("simulator", "") for key in runs.data_vars}
     for node in applys_between([], [expression]):
         if isinstance(node.op, ForwardOp) and node.op.costly:
-            for name, values in runs.data_vars.items():
-                if values.attrs.get("simulator") == node.op.fingerprint():
-                    parameters = runs[str(name).replace("values", "parameters")]
-                    node.op.remember(parameters.values, values.values)
+            name, shapes = node.op.label()
+            fitting = [key for key, label in labels.items() if label.endswith(shapes)]
+            for key in [key for key in fitting if name in labels[key]] or fitting:
+                parameters = runs[key.replace("values", "parameters")].values
+                node.op.recall(parameters, runs[key].values, only_if_missing=True)

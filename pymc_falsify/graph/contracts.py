@@ -10,6 +10,7 @@ whether the run finished.
 
 import warnings
 from collections.abc import Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from enum import IntEnum
 from functools import cache
@@ -23,6 +24,8 @@ from pytensor.graph.basic import Apply
 from pytensor.graph.op import Op
 from pytensor.graph.replace import _vectorize_node
 from pytensor.tensor.variable import TensorVariable
+
+from pymc_falsify.database import Database
 
 type Array = NDArray[Any]
 
@@ -171,17 +174,34 @@ class ForwardOp(Op):
 
     #: Whether a lower `accuracy` input can change the values.
     approximate: bool = False
-    #: Whether runs are dear. Such an Op gets whole batches from the calling thread, its outputs
-    #: are kept with the draws, and `remember` hands them back to it.
+    #: Whether runs are dear. Such an Op gets whole batches from the calling thread, and keeps its
+    #: runs: evaluating it again at the same parameters costs nothing within `calls.one_call`. Only
+    #: such an Op has the members down to `keep_runs_in`.
     costly: bool = False
 
-    def remember(self, parameters: Array, values: Array) -> None:
-        """Take note of finished runs, a row each, so as not to repeat them."""
+    @property
+    def simulator(self) -> object:
+        """What owns the runs. Several Ops may share one."""
         raise NotImplementedError
 
-    def fingerprint(self) -> str:
-        """A text that changes when a costly simulator's code does, to label its stored runs."""
-        return str(self)
+    def label(self) -> tuple[str, str]:
+        """The simulator's name, and the shapes of its parameters and outputs in words."""
+        raise NotImplementedError
+
+    def recall(self, parameters: Array, values: Array, only_if_missing: bool = False) -> bool:
+        """Take in finished runs, a row each, if making the first ones again gives the same.
+
+        Says whether it did. With `only_if_missing`, runs that it already has are not checked here.
+        """
+        raise NotImplementedError
+
+    def mark_posterior(self, parameters: Array) -> None:
+        """Note that these runs lie where the posterior is, which is where later calls check."""
+        raise NotImplementedError
+
+    def keep_runs_in(self, database: Database, index: int) -> AbstractContextManager[None]:
+        """Check and take in a checkpoint's `index`th table of runs, and keep it up to date."""
+        raise NotImplementedError
 
     def explain_unfinished(self) -> str:
         """A sentence on why runs were not finished, and what the user can do."""

@@ -19,7 +19,6 @@ class Particles:
     scores: Array  # each term's discrepancy, then the guides
     log_weight: Array  # kernels, likelihoods and potentials together
     unfinished: Array
-    outputs: Array  # of costly simulators, which must not be run again
 
     def __len__(self) -> int:
         return len(self.points)

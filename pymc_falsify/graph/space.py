@@ -5,6 +5,7 @@ against a uniform prior's edge is easier to fit where it lies than stretched to 
 discrete value k occupies the interval k ± 1/2, so that one kind of proposal moves everything.
 """
 
+from collections.abc import Mapping
 from functools import cached_property
 from typing import Any
 
@@ -24,6 +25,7 @@ from pytensor.tensor.variable import TensorVariable
 
 from pymc_falsify.graph.batching import BatchFunction
 from pymc_falsify.graph.contracts import Array
+from pymc_falsify.graph.draws import evaluate_draws
 
 MAX_DIMENSIONS = 500
 _ORDER_PROBE_DRAWS = 400_000
@@ -115,6 +117,12 @@ class Space:
         """Each free variable's untransformed values."""
         values = self._untransform(*self.split(points))
         return {rv.name: value for rv, value in zip(self.variables, values, strict=True)}
+
+    def points_of(self, named: Mapping[str, Array]) -> Array:
+        """The points at which the free variables have these untransformed values."""
+        forward = [_forward(rv, self._transforms[rv]) for rv in self.variables]
+        values = evaluate_draws(forward, named, self.model)
+        return np.hstack([value.reshape(len(value), -1) for value in values], dtype=float)
 
     @cached_property
     def _untransform(self) -> BatchFunction:

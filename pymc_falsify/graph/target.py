@@ -84,13 +84,8 @@ class Target:
         self.is_approximate = any(node.op.approximate for node in self.forward)
         self.is_stochastic = any(self._rng in node.inputs for node in nodes)
         self.costly = [node for node in self.forward if node.op.costly]
-        self._kept = [node.outputs[0] for node in self.costly]
-        #: Known from the first run on, or from a checkpoint.
-        self.kept_shapes: list[tuple[int, ...]] = []
         statuses = [node.outputs[1] for node in self.forward]
-        self._function = self._compile(
-            [pt.add(np.float64(0), *weights), *scores, *statuses, *self._kept]
-        )
+        self._function = self._compile([pt.add(np.float64(0), *weights), *scores, *statuses])
 
         marked = [Term.from_marker(node) for logp in logps for node in _markers(logp)]
         predictions = [term.prediction for term in marked] + located[::3]
@@ -121,13 +116,11 @@ class Target:
         n = len(points)
         rng = np.random.default_rng(seed) if self.is_stochastic else None
         log_weight, *rest = self._function(np.zeros(n), *self.space.split(points), accuracy, rng)
-        n_scores, n_forward = len(self.goals), len(self.forward)
+        n_scores = len(self.goals)
         scores = np.array(rest[:n_scores], dtype=float).reshape(n_scores, n).T
         unfinished = np.zeros(n, dtype=bool)
-        for status in rest[n_scores : n_scores + n_forward]:
+        for status in rest[n_scores:]:
             unfinished |= (status == Status.UNFINISHED).reshape(n, -1).any(axis=1)
-        kept = rest[n_scores + n_forward :]
-        self.kept_shapes = [values.shape[1:] for values in kept]
         # A forward model that this particle does not use (a model index picks another) may fail.
         failed = ~(np.isfinite(log_weight) & np.isfinite(scores).all(axis=1))
         return Particles(
@@ -136,7 +129,6 @@ class Target:
             np.where(failed[:, None], np.inf, scores),
             np.where(failed, -np.inf, log_weight),
             unfinished & failed,
-            np.hstack([np.empty((n, 0)), *(values.reshape(n, -1) for values in kept)]),
         )
 
     def misfits(self, points: Array, accuracy: float) -> Array:
@@ -162,46 +154,18 @@ class Target:
         order = np.argsort(shortfall)[:N_CLOSEST]
         return particles[order[np.isfinite(shortfall[order])]].distinct()
 
-    def of_particles(
-        self, expressions: list[TensorVariable], particles: Particles, accuracy: float
+    def at_points(
+        self, expressions: list[TensorVariable], points: Array, accuracy: float
     ) -> list[Array]:
-        """Parts of the terms' graphs, without running costly simulators again."""
-        function = self._compile(expressions, given=self._kept)
-        given = self._kept_outputs(particles)
-        points = self.space.split(particles.points)
-        return function(
-            np.zeros(len(particles)), *points, *given, accuracy, np.random.default_rng(0)
-        )
-
-    def remember(self, particles: Particles, accuracy: float) -> list[tuple[Apply, Array, Array]]:
-        """Hand the costly simulators their runs for `particles`, and return those runs."""
-        inputs = self.of_particles([node.inputs[1] for node in self.costly], particles, accuracy)
-        runs = []
-        outputs = self._kept_outputs(particles)
-        for node, parameters, values in zip(self.costly, inputs, outputs, strict=True):
-            rows = parameters.reshape(-1, parameters.shape[-1])
-            values = values.reshape(len(rows), *values.shape[parameters.ndim - 1 :])
-            finished = np.isfinite(values.reshape(len(rows), -1)).all(axis=1)
-            node.op.remember(rows[finished], values[finished])
-            runs.append((node, rows[finished], values[finished]))
-        return runs
-
-    def _kept_outputs(self, particles: Particles) -> list[Array]:
-        """`particles.outputs` as an array per costly simulator."""
-        arrays, start = [], 0
-        for shape in self.kept_shapes:
-            stop = start + int(np.prod(shape))
-            arrays.append(particles.outputs[:, start:stop].reshape(len(particles), *shape))
-            start = stop
-        return arrays
+        """Parts of the terms' graphs. Costly simulators answer from their stored runs."""
+        values, rng = self.space.split(points), np.random.default_rng(0)
+        return self._compile(expressions)(np.zeros(len(points)), *values, accuracy, rng)
 
     def explain_unfinished(self) -> str:
         return " ".join(dict.fromkeys(node.op.explain_unfinished() for node in self.forward))
 
-    def _compile(
-        self, outputs: list[TensorVariable], given: list[TensorVariable] | None = None
-    ) -> BatchFunction:
-        inputs = [self._particle, *self.space.values, *(given or [])]
+    def _compile(self, outputs: list[TensorVariable]) -> BatchFunction:
+        inputs = [self._particle, *self.space.values]
         return BatchFunction(inputs, outputs, shared=[self._accuracy, self._rng])
 
     def _rewired(self, logps: list[TensorVariable]) -> FunctionGraph:

@@ -1,7 +1,8 @@
 """`sample` and `sample_classes`."""
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any, Literal
 from urllib.parse import quote
@@ -11,10 +12,11 @@ import pymc as pm
 import xarray as xr
 
 from pymc_falsify import results
+from pymc_falsify.graph.calls import one_call
 from pymc_falsify.graph.target import Target
 from pymc_falsify.inference import driver, report
 from pymc_falsify.inference.answer import read_answer
-from pymc_falsify.inference.checkpoint import Checkpoint
+from pymc_falsify.inference.checkpoint import Checkpoint, root_seed
 from pymc_falsify.inference.engine import Engine, new_state
 from pymc_falsify.inference.progress import progress_bar
 from pymc_falsify.threads import use_cores
@@ -61,7 +63,7 @@ def sample(
         Looser values of the falsifier's φ or tolerance at which to measure the evidence too. See
         `evidence_path`. "auto" takes round ones.
     checkpoint : path, optional
-        A file that is rewritten after each batch. Calling again resumes from it.
+        A file that keeps the work as it is done. Calling again resumes from it.
     unsolved : {"stop", "falsify"}
         What to do when simulations that crashed or ran out of steps could change the answer.
 
@@ -81,29 +83,51 @@ def sample(
         raise TypeError("The first argument is the number of draws. Write sample(model=model).")
     budget = driver.check_budget(max_simulations)
     unsolved_is_falsified = driver.counts_as_falsified(unsolved)
-    with use_cores(cores):
-        target = Target(pm.modelcontext(model))
-        chains = 4 if chains is None else chains
-        settings = driver.make_settings(target, draws, chains, particles, thresholds)
-        seed = int(random_seed) if isinstance(random_seed, int | np.integer) else None
-        file = None if checkpoint is None else Checkpoint(checkpoint, target, seed)
-        state = file.load(settings) if file else None
-        state = state or new_state(target, settings, np.random.default_rng(random_seed))
+    target = Target(pm.modelcontext(model))
+    chains = 4 if chains is None else chains
+    settings = driver.make_settings(target, draws, chains, particles, thresholds)
+    label = f"{progressbar}: " if isinstance(progressbar, str) else ""
+
+    def run(seed: int, file: Checkpoint | None) -> xr.DataTree:
+        state = new_state(target, settings, np.random.default_rng(seed))
         engine = Engine(target, state, budget, unsolved_is_falsified)
-        label = f"{progressbar}: " if isinstance(progressbar, str) else ""
         with progress_bar(engine, bool(progressbar), label) as redraw:
-
-            def after_step() -> None:
-                if file:
-                    file.save(engine.state)
-                redraw()
-
-            driver.drive(engine, after_step)
+            driver.drive(engine, redraw if file is None else _saving(engine, file, redraw))
         answer = read_answer(engine)
-        groups = report.posterior_groups(
-            target, answer.draws, settings.chains, state.tally.accuracy
-        )
-    return results.build(driver.answer_record(engine, answer), answer.chains, groups)
+        points = answer.draws.points
+        if file is not None:
+            file.save_particles(points)
+        groups = report.posterior_groups(target, points, settings.chains, state.tally.accuracy)
+        return results.build(driver.answer_record(engine, answer), answer.chains, groups)
+
+    with use_cores(cores), one_call(target.identity):
+        if checkpoint is None:
+            return run(root_seed(random_seed), None)
+        with Checkpoint(checkpoint, target, asdict(settings), random_seed) as file:
+            if (result := file.result()) is None:
+                try:
+                    result = run(file.seed, file)
+                except results.ModelFalsified as outcome:
+                    result = outcome.result
+                file.save_result(result)
+    if (record := results.read_record(result)).verdict == "falsified":
+        raise results.ModelFalsified(record.message, result)
+    return result
+
+
+def _saving(engine: Engine, file: Checkpoint, redraw: Callable[[], None]) -> Callable[[], None]:
+    """Send the engine's batches through the checkpoint. Returns what to do after each step."""
+    lab = engine.lab
+    lab.recorded, lab.on_unsolved, lab.starts = file.recorded, file.retry_unfinished, file.starts
+
+    def after_step() -> None:
+        search = engine.state.search
+        if search.population is not None and search.sweeps == 0 and search.outcome is None:
+            alive = np.isfinite(search.population.log_weight)
+            file.save_particles(search.population.points[alive])
+        redraw()
+
+    return after_step
 
 
 def sample_classes(models: Mapping[str, pm.Model], **sample_kwargs: Any) -> dict[str, xr.DataTree]:

@@ -87,7 +87,8 @@ def answer_record(engine: Engine, answer: Answer) -> results.Record:
 def _without_posterior(engine: Engine, verdict: results.Verdict, message: str) -> xr.DataTree:
     state = engine.state
     falsified = verdict == "falsified"
-    groups, closest = report.closest_groups(engine.target, state.closest, state.tally.accuracy)
+    points = None if state.closest is None else state.closest.points
+    groups, closest = report.closest_groups(engine.target, points, state.tally.accuracy)
     estimate = (-np.inf, 0.0) if falsified else (np.nan, np.nan)
     record = _record(engine, verdict, "search", estimate if falsified else None)
     record.message = f"{message} {closest}" if falsified else message

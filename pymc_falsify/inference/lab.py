@@ -1,6 +1,8 @@
 """Where simulations are spent: the budget, the tally of failures, and the solver's accuracy."""
 
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import astuple, dataclass
+from typing import Any
 
 import numpy as np
 
@@ -33,6 +35,14 @@ class Lab:
     rng: np.random.Generator
     budget: float
     unsolved_is_falsified: bool = False
+    #: A checkpoint's journal, through which every batch passes.
+    recorded: Callable[[Sequence[Any], Callable[[], Sequence[Array]]], Sequence[Array]] = (
+        lambda inputs, compute: compute()
+    )
+    #: Points from an older checkpoint, from which the optimiser starts too.
+    starts: Array | None = None
+    #: Called when the run stops for want of simulations that a later call should try again.
+    on_unsolved: Callable[[], None] = lambda: None
 
     def run(self, points: Array, log_prior: Array, wanted: Array | None = None) -> Particles:
         """Evaluate `points`, simulating only those that are `wanted` and that the prior allows."""
@@ -48,7 +58,6 @@ class Lab:
             np.full((n, len(self.target.goals)), np.inf),
             np.full(n, -np.inf),
             np.zeros(n, dtype=bool),
-            np.zeros((n, sum(int(np.prod(shape)) for shape in self.target.kept_shapes))),
         )
         if chosen.any():
             particles[chosen] = simulated
@@ -64,7 +73,8 @@ class Lab:
         misfits = np.full((len(points), self.target.n_measurements), np.nan)
         if n := int(allowed.sum()):
             self.require(n)
-            misfits[allowed] = self.target.misfits(points[allowed], self.tally.accuracy)
+            inputs = points[allowed], self.tally.accuracy
+            (misfits[allowed],) = self.recorded(inputs, lambda: [self.target.misfits(*inputs)])
             self.tally.n_simulations += n
         return misfits
 
@@ -84,6 +94,7 @@ class Lab:
     def refuse_unsolved(self, n_unfinished: int, among: float) -> None:
         """Stop if the unsolved models are enough to matter `among` so many solved ones."""
         if n_unfinished > UNSOLVED_SHARE * among and not self.unsolved_is_falsified:
+            self.on_unsolved()
             raise Unfinished(
                 f"{n_unfinished:,} simulations could not be finished. They say nothing about "
                 f"their models, and could change the answer. {self.target.explain_unfinished()} "
@@ -136,7 +147,9 @@ class Lab:
     ) -> Particles:
         self.require(len(points))
         seed = int(self.rng.integers(2**63)) if seed is None else seed
-        particles = self.target(points, log_prior, accuracy, seed)
+        inputs = points, log_prior, accuracy, seed
+        outcome = self.recorded(inputs, lambda: astuple(self.target(*inputs))[2:])
+        particles = Particles(points, log_prior, *outcome)
         self.tally.n_simulations += len(points)
         if not check:
             n_unfinished = int(particles.unfinished.sum())

@@ -9,12 +9,14 @@ import pymc as pm
 from pymc.smc.kernels import SMC_KERNEL
 
 from pymc_falsify import results
+from pymc_falsify.graph.calls import one_call
 from pymc_falsify.graph.contracts import Array
 from pymc_falsify.graph.draws import transformed_draws
 from pymc_falsify.graph.target import Target
 from pymc_falsify.inference import driver
 from pymc_falsify.inference.answer import read_answer
 from pymc_falsify.inference.engine import Engine, new_state
+from pymc_falsify.inference.report import mark_posterior
 
 
 class SMC(SMC_KERNEL):
@@ -54,10 +56,13 @@ class SMC(SMC_KERNEL):
         settings = driver.make_settings(target, 1, 1, particles, thresholds)
         state = new_state(target, settings, np.random.default_rng(random_seed))
         engine = Engine(target, state, *self._options)
-        driver.drive(engine)
-        self._record = driver.answer_record(engine, read_answer(engine))
+        with one_call(target.identity):
+            driver.drive(engine)
+            answer = read_answer(engine)
+            mark_posterior(target, answer.draws.points, state.tally.accuracy)
+        self._record = driver.answer_record(engine, answer)
         self._record.n_shared_simulations = state.tally.n_simulations
-        self._state, self._kept_shapes = state, target.kept_shapes
+        self._state = state
         self._target: Target | None = target
 
     def __getstate__(self) -> dict[str, Any]:
@@ -79,18 +84,16 @@ class SMC(SMC_KERNEL):
 
     def mutate(self) -> None:
         target = self._target = self._target or Target(self.model)
-        target.kept_shapes = self._kept_shapes
         state = copy.deepcopy(self._state)
         state.random_state = dict(
             np.random.default_rng(self.rng.integers(2**63)).bit_generator.state
         )
         engine = Engine(target, state, *self._options)
         engine.measure_again(self.draws)
-        driver.drive(engine)
+        with one_call(target.identity):
+            driver.drive(engine)
         answer = read_answer(engine)
         (self._stats,) = answer.chains
-        if target.costly:
-            target.remember(answer.draws, state.tally.accuracy)
         self._store(target.space.named(answer.draws.points))
 
     def sample_stats(self) -> dict[str, float]:

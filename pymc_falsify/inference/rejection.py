@@ -9,6 +9,7 @@ from rich.progress import track
 
 from pymc_falsify import results
 from pymc_falsify.accumulator import WeightSums
+from pymc_falsify.graph.calls import one_call
 from pymc_falsify.graph.contracts import Array
 from pymc_falsify.graph.particles import Level, Particles
 from pymc_falsify.graph.target import Target
@@ -58,8 +59,8 @@ def sample_rejection(
     """
     driver.require_count("n_simulations", n_simulations, 1, MAX_SIMULATIONS)
     n_simulations = int(n_simulations)
-    with use_cores(cores):
-        target = Target(pm.modelcontext(model))
+    target = Target(pm.modelcontext(model))
+    with use_cores(cores), one_call(target.identity):
         rng = np.random.default_rng(random_seed)
         lab = Lab(target, Tally(), rng, np.inf, driver.counts_as_falsified(unsolved))
         try:
@@ -74,10 +75,10 @@ def sample_rejection(
 
         record = report.new_record(target, lab.tally, "survives", "rejection")
         if len(harvest.accepted):
-            groups = report.posterior_groups(target, harvest.accepted, 1, lab.tally.accuracy)
+            groups = report.posterior_groups(target, harvest.accepted.points, 1, lab.tally.accuracy)
         else:
             groups, record.message = report.closest_groups(
-                target, harvest.closest, lab.tally.accuracy
+                target, harvest.closest.points, lab.tally.accuracy
             )
     stats = harvest.sums.conclude(record, len(harvest.accepted))
     return results.build(record, [stats], groups)

@@ -65,6 +65,8 @@ class Scouts:
     def reinforce(self, prior: Particles, n: int, lab: Lab) -> None:
         """Retire the present scouts where they stand, and start `n` more."""
         starts = _best_first(prior, lab).points[:n]
+        if lab.starts is not None and not len(self.points):
+            starts = np.concatenate([lab.starts[: n // 2], starts])[:n]
         points = np.concatenate([self.points, starts])
         # Other columns, such as a free σ, are the same for all, so that the costs compare.
         others = _other_columns(lab)

@@ -109,7 +109,7 @@ def line(k):
 
 
 @pytest.mark.parametrize("measured", [TIMES, TIMES + 1])
-def test_plots_never_run_an_outside_simulator_again(measured, tmp_path):
+def test_plots_run_an_outside_simulator_only_to_check_it(measured, tmp_path):
     def model():
         with pm.Model() as built:
             predicted = pf.External(line, 12)(k=pm.Uniform("k", 0, 2))
@@ -121,7 +121,7 @@ def test_plots_never_run_an_outside_simulator_again(measured, tmp_path):
     idata = xr.load_datatree(tmp_path / "result.nc")
     assert len(drawn(pf.plot_fit(idata, model()), "measured")) == 12
     pf.plot_residuals(idata, model())
-    assert CALLS.n == before > 0
+    assert 0 < before <= CALLS.n <= before + 2 * 2
 
 
 @pytest.mark.parametrize("offset", [0, 3])

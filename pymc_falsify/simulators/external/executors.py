@@ -1,25 +1,41 @@
 """Spread runs over an executor, try failed ones again, and outlive lost workers."""
 
+import math
 import os
-import pickle
+import sys
 import threading
 from abc import ABC, abstractmethod
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Callable, Hashable, Sequence
 from concurrent.futures import BrokenExecutor, Executor, ProcessPoolExecutor, ThreadPoolExecutor
-from functools import cache
+from contextlib import suppress
+from functools import cache, partial
 from operator import call
-from queue import SimpleQueue
+from queue import Empty, SimpleQueue
 from typing import Any
+from uuid import uuid4
 from weakref import WeakValueDictionary
 
-import cloudpickle
+from pymc_falsify.simulators.external.shipping import shipped
 
 type Task = Callable[[], Any]
 type Outcome = tuple[Any, Any, BaseException | None]  # a key, and its result or its error
 
+#: How often to ask whether a silent cluster is still there, in seconds.
+POLL_SECONDS = 0.5
 #: So that a model which is pickled and loaded in the same process finds its executor again.
 _executors: WeakValueDictionary[tuple[int, int], Any] = WeakValueDictionary()
+
+
+class ExecutorFailed(RuntimeError):
+    """The executor can run nothing more, which says nothing about any run."""
+
+    def __str__(self) -> str:
+        return (
+            f"The executor is closed or broken, and takes no more runs ({self.args[0]}). The "
+            "finished runs are kept. Set the External's `executor` to a working one, and call "
+            "again."
+        )
 
 
 class Workers:
@@ -33,18 +49,33 @@ class Workers:
             )
         self._executor = executor
         self._home = os.getpid(), id(executor)
-        self._scheduler = executor.scheduler.address if executor and _is_dask(executor) else None
+        self._scheduler = None
         if executor is not None:
             _executors[self._home] = executor
+            if _is_dask(executor) and executor.scheduler is not None:
+                self._scheduler = executor.scheduler.address
 
     def __getstate__(self) -> dict[str, Any]:
         return self.__dict__ | {"_executor": None}
 
-    def _current(self) -> Any:
+    @property
+    def executor(self) -> Any:
         """In a chain that PyMC started as a process, a pool is out of reach but a cluster not."""
         if self._home[0] == os.getpid():
             return _executors.get(self._home)
         return _connect(self._scheduler, os.getpid()) if self._scheduler else None
+
+    def portable(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        """`function` as it is now, in a form that reaches the workers."""
+        executor = self.executor
+        if executor is None or isinstance(executor, ThreadPoolExecutor):
+            return function
+        try:
+            return shipped(function, getattr(executor, "_initializer", None))
+        except TypeError:
+            if _is_dask(executor) or _pool_maker(executor):
+                raise
+            return function  # An executor of an unknown kind may not need to pickle it.
 
     def run[K: Hashable](
         self,
@@ -55,28 +86,39 @@ class Workers:
     ) -> dict[K, BaseException]:
         """Call `finished` with each task's result as it comes. Returns the last errors of the rest.
 
-        If `finished` raises, or on Ctrl-C, the runs that have not started are cancelled.
+        On any error or Ctrl-C, the runs that have ended still reach `finished`, and those that
+        have not started are cancelled.
         """
-        if not keys:
-            return {}
-        executor = self._current()
+        executor = self.executor
         if executor is None:
             return _run_here(keys, task, finished, retries)
         batch = (_DaskBatch if _is_dask(executor) else _PoolBatch)(executor, task)
         failures: dict[K, BaseException] = {}
         attempts: Counter[K] = Counter()
+        waiting = deque(keys)
         try:
-            batch.submit(keys)
-            while batch.pending:
-                for key, result, error in batch.outcomes():
-                    if error is None:
-                        finished(key, result)
-                        continue
+            while waiting or batch.pending or batch.ended:
+                if not batch.ended:
+                    room = int(min(batch.room, len(waiting)))
+                    batch.submit([waiting.popleft() for _ in range(room)])
+                    batch.wait()
+                key, result, error = batch.ended[0]
+                if error is None:
+                    finished(key, result)
+                else:
                     attempts[key] += batch.is_to_blame(key, error)
                     if attempts[key] <= retries:
-                        batch.submit([key])
+                        waiting.appendleft(key)
                     else:
                         failures[key] = error
+                batch.ended.popleft()
+            if failures:
+                batch.require_running()
+        except BaseException:
+            for key, result in batch.salvage():
+                with suppress(Exception):  # The error that is on its way says more.
+                    finished(key, result)
+            raise
         finally:
             batch.close()
         return failures
@@ -105,59 +147,93 @@ class _Batch(ABC):
 
     def __init__(self, executor: Any, task: Callable[[Any], Task]) -> None:
         self._executor, self._task = executor, task
+        self._client: Any = executor if _is_dask(executor) else getattr(executor, "_client", None)
         self._done: SimpleQueue[Any] = SimpleQueue()
         self.pending: dict[Any, Any] = {}
+        self.ended: deque[Outcome] = deque()
 
-    @abstractmethod
-    def submit(self, keys: Sequence[Any]) -> None: ...
+    @property
+    def room(self) -> float:
+        """A pool gets one run per worker, so that no finished run waits in a queue to be stored.
+
+        A cluster gets them all, since it may grow to meet them.
+        """
+        return (getattr(self._executor, "_max_workers", None) or math.inf) - len(self.pending)
+
+    def submit(self, keys: Sequence[Any]) -> None:
+        self.require_running()
+        tasks = [self._task(key) for key in keys]
+        try:
+            self._submit(keys, tasks)
+        except Exception as error:
+            raise ExecutorFailed(f"{type(error).__name__}: {error}") from error
+
+    def wait(self) -> None:
+        """Until at least one run has ended."""
+        while True:
+            with suppress(Empty):
+                first = self._done.get(timeout=POLL_SECONDS)
+                self._collect([first, *(self._done.get() for _ in range(self._done.qsize()))])
+                return
+            self.require_running()
+
+    def salvage(self) -> list[tuple[Any, Any]]:
+        """The results that have come and were not taken."""
+        with suppress(Exception):
+            self._collect([future for future in self.pending if future.done()])
+        return [(key, result) for key, result, error in self.ended if error is None]
+
+    def require_running(self) -> None:
+        if _is_dask(self._client) and self._client.status != "running":
+            raise ExecutorFailed(f"the Dask client is {self._client.status}")
+
+    def is_to_blame(self, key: Any, error: BaseException) -> bool:
+        return True
 
     @abstractmethod
     def close(self) -> None:
         """Cancel what is pending."""
 
-    def outcomes(self) -> list[Outcome]:
-        """Wait for at least one run."""
-        return [self._outcome(self._done.get())]
-
-    def is_to_blame(self, key: Any, error: BaseException) -> bool:
-        return True
+    @abstractmethod
+    def _submit(self, keys: Sequence[Any], tasks: Sequence[Task]) -> None: ...
 
     def _watch(self, future: Any, key: Any) -> None:
         self.pending[future] = key
         future.add_done_callback(self._done.put)
 
-    def _outcome(self, future: Any) -> Outcome:
-        key = self.pending.pop(future)
-        try:
-            return key, future.result(), None
-        except (Exception, SystemExit) as error:
-            return key, None, error
+    def _collect(self, futures: Sequence[Any]) -> None:
+        for future in futures:
+            try:
+                self.ended.append((self.pending[future], future.result(), None))
+            except (Exception, SystemExit) as error:
+                self.ended.append((self.pending[future], None, error))
+            except KeyboardInterrupt:
+                # Ctrl-C reaches a pool's processes too, and must not hide the others' results.
+                del self.pending[future]
+                raise
+            del self.pending[future]
 
 
 class _DaskBatch(_Batch):
     """Submits and gathers in bulk, as each message to the scheduler costs milliseconds."""
 
-    def submit(self, keys: Sequence[Any]) -> None:
-        tasks = [self._task(key) for key in keys]
-        futures = self._executor.map(call, tasks, pure=False, key="external")
+    def _submit(self, keys: Sequence[Any], tasks: Sequence[Task]) -> None:
+        futures = self._executor.map(call, tasks, pure=False, key="external") if tasks else []
         for future, key in zip(futures, keys, strict=True):
             self._watch(future, key)
 
-    def outcomes(self) -> list[Outcome]:
-        futures = [self._done.get() for _ in range(max(1, self._done.qsize()))]
+    def _collect(self, futures: Sequence[Any]) -> None:
+        self.require_running()
         good = [future for future in futures if future.status == "finished"]
-        try:
-            results = dict(zip(good, self._executor.gather(good), strict=True))
-        except Exception:
-            results = {}  # one was lost with its worker, and then failed: ask for each
-        return [
-            (self.pending.pop(f), results[f], None) if f in results else self._outcome(f)
-            for f in futures
-        ]
+        with suppress(Exception):  # If one was lost with its worker, each is asked for below.
+            for future, result in zip(good, self._executor.gather(good), strict=True):
+                self.ended.append((self.pending.pop(future), result, None))
+        super()._collect([future for future in futures if future in self.pending])
 
     def close(self) -> None:
-        if self.pending:
-            self._executor.cancel(list(self.pending))
+        if self.pending and self._executor.status == "running":
+            with suppress(Exception):  # The cluster may be closing.
+                self._executor.cancel(list(self.pending))
 
 
 class _PoolBatch(_Batch):
@@ -165,61 +241,65 @@ class _PoolBatch(_Batch):
 
     def __init__(self, executor: Any, task: Callable[[Any], Task]) -> None:
         super().__init__(executor, task)
-        self._processes = isinstance(executor, ProcessPoolExecutor)
+        self._make_pool = _pool_maker(executor)
         self._alone: set[Any] = set()
 
-    def submit(self, keys: Sequence[Any]) -> None:
-        by_value = self._processes and not _pickles_by_name(self._task(keys[0]))
-        for key in keys:
-            task = _ByValue(self._task(key)) if by_value else self._task(key)
+    def _submit(self, keys: Sequence[Any], tasks: Sequence[Task]) -> None:
+        for key, task in zip(keys, tasks, strict=True):
+            # Dask's executor would answer a repeated task with the first attempt's outcome.
+            options = {"key": f"external-{uuid4().hex}"} if _is_dask(self._client) else {}
             try:
-                future = self._executor.submit(call, task)
+                future = self._executor.submit(call, task, **options)
             except BrokenExecutor:
-                if not self._processes:
+                if self._make_pool is None:
                     raise
-                self._executor = _SeparateProcesses(self._executor)
+                self._executor = _SeparateProcesses(self._make_pool, self._executor._max_workers)
                 future = self._executor.submit(call, task)
             if isinstance(self._executor, _SeparateProcesses):
                 self._alone.add(key)
             self._watch(future, key)
 
     def is_to_blame(self, key: Any, error: BaseException) -> bool:
-        """One crash fails every run in a process pool."""
-        return not (self._processes and isinstance(error, BrokenExecutor)) or key in self._alone
+        """One crash fails every run in a pool."""
+        return not isinstance(error, BrokenExecutor) or key in self._alone or not self._is_broken()
+
+    def _is_broken(self) -> bool:
+        """Otherwise the function itself raised the error, from a pool of its own."""
+        flags = getattr(self._executor, "_flags", None)
+        broken = getattr(self._executor, "_broken", getattr(flags, "broken", False))
+        return bool(broken) or isinstance(self._executor, _SeparateProcesses)
 
     def close(self) -> None:
         for future in self.pending:
-            future.cancel()
+            with suppress(Exception):  # The cluster may be closing.
+                future.cancel()
         if isinstance(self._executor, _SeparateProcesses):
             self._executor.shutdown()
 
 
-def _pickles_by_name(task: Task) -> bool:
-    """A process pool needs that, and a lambda or a nested function does not."""
-    try:
-        pickle.dumps(task)
-    except (pickle.PicklingError, AttributeError):
-        return False
-    return True
-
-
-class _ByValue:
-    """Unpickles as the task itself, so that a worker need not import this package."""
-
-    def __init__(self, task: Task) -> None:
-        self._pickled = cloudpickle.dumps(task)
-
-    def __reduce__(self) -> tuple[Any, tuple[bytes]]:
-        return pickle.loads, (self._pickled,)
+def _pool_maker(executor: Any) -> Callable[[], Any] | None:
+    """What makes a pool of one process with this pool's settings, if it is a process pool."""
+    if isinstance(executor, ProcessPoolExecutor):
+        pool: Any = executor
+        settings = pool._mp_context, pool._initializer, pool._initargs
+        return partial(
+            ProcessPoolExecutor, 1, *settings, max_tasks_per_child=pool._max_tasks_per_child
+        )
+    for name in ("loky", "joblib.externals.loky"):
+        if (loky := sys.modules.get(name)) and isinstance(executor, loky.ProcessPoolExecutor):
+            names = "context", "initializer", "initargs", "env"
+            options = {name: getattr(executor, f"_{name}") for name in names}
+            return partial(loky.ProcessPoolExecutor, 1, **options)
+    return None
 
 
 class _SeparateProcesses(Executor):
     """Stands in for a broken process pool, with workers that do not take each other down."""
 
-    def __init__(self, broken: Any) -> None:
-        self._settings = broken._mp_context, broken._initializer, broken._initargs
-        self._threads = ThreadPoolExecutor(broken._max_workers)
-        self._pools: dict[int, ProcessPoolExecutor] = {}
+    def __init__(self, make_pool: Callable[[], Any], max_workers: int) -> None:
+        self._make_pool, self._max_workers = make_pool, max_workers
+        self._threads = ThreadPoolExecutor(max_workers)
+        self._pools: dict[int, Any] = {}
         self._starting = threading.Lock()
 
     def submit(self, fn: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -227,12 +307,12 @@ class _SeparateProcesses(Executor):
 
     def _run(self, *call: Any) -> Any:
         thread = threading.get_ident()
-        # A process forked while another starts would hold its pipe open, and hide its death.
-        with self._starting:
-            if thread not in self._pools:
-                self._pools[thread] = ProcessPoolExecutor(1, *self._settings)
-            future = self._pools[thread].submit(*call)
         try:
+            # A process forked while another starts would hold its pipe open, and hide its death.
+            with self._starting:
+                if thread not in self._pools:
+                    self._pools[thread] = self._make_pool()
+                future = self._pools[thread].submit(*call)
             return future.result()
         except BrokenExecutor:
             self._pools.pop(thread).shutdown()

@@ -1,45 +1,22 @@
 """An outside simulator in a graph."""
 
-import math
 import weakref
 from collections.abc import Callable
-from dataclasses import dataclass
+from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING, Any
 
-import numpy as np
 import pytensor.tensor as pt
 from pytensor.compile.mode import optdb
 from pytensor.graph.basic import Apply, Variable
 from pytensor.graph.fg import FunctionGraph
 from pytensor.graph.rewriting.basic import dfs_rewriter, node_rewriter
 
+from pymc_falsify.database import Database
 from pymc_falsify.graph.contracts import Array, ForwardOp, call_python_from_numba
+from pymc_falsify.simulators.external.layout import Layout
 
 if TYPE_CHECKING:
     from pymc_falsify.simulators.external.simulator import External
-
-
-@dataclass(frozen=True)
-class Layout:
-    """The name, shape and dtype of each parameter in a flat vector."""
-
-    fields: tuple[tuple[str, tuple[int, ...], str], ...]
-
-    def unpack(self, row: Array) -> dict[str, Any]:
-        """Python numbers and fresh arrays. Discrete parameters are integers again."""
-        params, start = {}, 0
-        for name, shape, dtype in self.fields:
-            stop = start + math.prod(shape)
-            value = row[start:stop].reshape(shape).astype(float if "float" in dtype else int)
-            params[name], start = value if shape else value.item(), stop
-        return params
-
-    def key(self, row: Array) -> tuple[Any, bytes]:
-        """Equal for equal parameters, whatever their dtypes."""
-        return tuple(field[:2] for field in self.fields), np.asarray(row, dtype=float).tobytes()
-
-    def describe(self, row: Array) -> str:
-        return ", ".join(f"{name}={value!s:.60}" for name, value in self.unpack(row).items())
 
 
 class ExternalOp(ForwardOp):
@@ -86,15 +63,25 @@ class ExternalOp(ForwardOp):
     def do_constant_folding(self, fgraph: FunctionGraph, node: Apply) -> bool:
         return False
 
-    def remember(self, parameters: Array, values: Array) -> None:
-        self.external.remember(self.layout, parameters, values)
+    @property
+    def simulator(self) -> "External":
+        return self.external
+
+    def label(self) -> tuple[str, str]:
+        fields = [field[:2] for field in self.layout.fields]
+        return self.external.name, f"{fields} -> {self.external.shape}"
+
+    def recall(self, parameters: Array, values: Array, only_if_missing: bool = False) -> bool:
+        return self.external.recall(self.layout, parameters, values, only_if_missing)
+
+    def mark_posterior(self, parameters: Array) -> None:
+        self.external.mark_posterior(self.layout, parameters)
+
+    def keep_runs_in(self, database: Database, index: int) -> AbstractContextManager[None]:
+        return self.external.keep_runs_in(database, index)
 
     def explain_unfinished(self) -> str:
         return self.external.explain_unfinished()
-
-    def fingerprint(self) -> str:
-        fields = [field[:2] for field in self.layout.fields]
-        return f"{self.external.fingerprint} {fields} -> {self.external.shape}"
 
     def __str__(self) -> str:
         return repr(self.external)

@@ -2,33 +2,37 @@
 
 import inspect
 import math
-from collections import OrderedDict
+import os
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager
 from functools import partial
 from typing import Any
 from uuid import uuid4
 
 import numpy as np
+import pandas as pd
 import pytensor.tensor as pt
 from pytensor.tensor.variable import TensorVariable
 
+from pymc_falsify.database import Database
+from pymc_falsify.graph.calls import one_call
 from pymc_falsify.graph.contracts import Array, Status
 from pymc_falsify.graph.inputs import Shape, known_shape
 from pymc_falsify.simulators.external.executors import Workers
-from pymc_falsify.simulators.external.fingerprint import fingerprint
-from pymc_falsify.simulators.external.ops import ExternalOp, Layout
+from pymc_falsify.simulators.external.layout import Layout, labels
+from pymc_falsify.simulators.external.ops import ExternalOp
+from pymc_falsify.simulators.external.reuse import CheckedRuns, CheckFailed
+from pymc_falsify.simulators.external.shipping import shipped
+from pymc_falsify.simulators.external.store import Run, RunStore, packed
 from pymc_falsify.simulators.external.timeouts import with_timeout
-
-#: Finished runs are kept up to this many bytes, after which the least recently used go.
-MEMO_BYTES = 2**28
-_BYTES_PER_ENTRY = 400
 
 
 class External:
     """A deterministic Python function, such as one that runs a solver, as a forward model.
 
     Call the result with parameters by name to get a PyTensor variable. Each population's runs are
-    spread over the executor, and the same parameters are not run twice.
+    spread over the executor. Finished runs are kept, and a later call reuses them once it has made
+    one or two again and got the same.
 
     Parameters
     ----------
@@ -48,6 +52,9 @@ class External:
     param_shapes : dict, optional
         The shape of each array parameter, which `simulate` needs in order to tell it from a batch
         of numbers. Calling the model symbolically also records them.
+    store : path, optional
+        An SQLite file that gets each run the moment it ends, for any later model or process. It is
+        refused, and left as it is, if the function no longer gives what it holds.
 
     Examples
     --------
@@ -65,6 +72,7 @@ class External:
         retries: int = 2,
         timeout: float | None = None,
         param_shapes: Mapping[str, int | Sequence[int]] | None = None,
+        store: str | os.PathLike[str] | None = None,
     ) -> None:
         if not callable(fn):
             raise TypeError(f"fn must be a function, not {fn!r}.")
@@ -76,11 +84,19 @@ class External:
         self.retries, self.timeout = retries, timeout
         self.param_shapes = {k: _as_shape(k, v) for k, v in (param_shapes or {}).items()}
         self.name = getattr(getattr(fn, "func", fn), "__name__", type(fn).__name__)
-        self.fingerprint = fingerprint(fn)
         self.identity = uuid4()
         self._workers = Workers(executor)
-        self._memo: OrderedDict[tuple[Any, bytes], Array] = OrderedDict()
+        self._runs = CheckedRuns(store)
         self._last_failure = ""
+
+    @property
+    def executor(self) -> Any:
+        """Where runs are made. Setting another keeps the finished runs."""
+        return self._workers.executor
+
+    @executor.setter
+    def executor(self, executor: Any) -> None:
+        self._workers = Workers(executor)
 
     def __call__(self, /, **params: Any) -> TensorVariable:
         """The simulator's output for symbolic parameters."""
@@ -97,7 +113,7 @@ class External:
 
         Parameters broadcast, and their shape leads the result. A run that returns NaN or inf is
         NaN throughout. One that cannot be finished raises `RuntimeError`; the others are kept, so
-        calling again repeats only that one.
+        calling again repeats only that one, after checking the others.
         """
         self._check_names(params)
         arrays = {name: np.asarray(params[name]) for name in sorted(params)}
@@ -123,48 +139,88 @@ class External:
             for name, array in arrays.items()
         ]
         layout = Layout(tuple((name, shapes[name], a.dtype.name) for name, a in arrays.items()))
-        values, status = self.run(layout, np.concatenate(columns, axis=-1, dtype=float))
+        with one_call():
+            values, status = self.run(layout, np.concatenate(columns, axis=-1, dtype=float))
         self.require_finished(status)
         return values
+
+    def runs(self) -> tuple[pd.DataFrame, pd.DataFrame]:
+        """The finished runs, oldest first, as the tables that `falsify` takes. Nothing is run.
+
+        Returns
+        -------
+        parameters : DataFrame
+            A column per number: `k`, or `k[0]`, `k[1]` and so on for an array.
+        predictions : DataFrame
+            The flattened outputs, in columns numbered from 0. A run that diverged is NaN.
+        """
+        runs = [run for run in self._runs.recorded() if run.outputs is not None]
+        size = math.prod(self.shape)
+        if any(np.size(run.outputs) != size for run in runs):  # type: ignore[arg-type]
+            raise self._runs.store.database.refusal(f"its runs do not have shape {self.shape}")
+        outputs = np.array([run.outputs for run in runs]).reshape(len(runs), size)
+        return self._parameter_table(runs), pd.DataFrame(outputs)
+
+    def failed_runs(self) -> pd.DataFrame:
+        """The parameters of the runs that never finished, with the last `error` of each."""
+        runs = [run for run in self._runs.recorded() if run.outputs is None]
+        table = self._parameter_table(runs)
+        table.insert(table.shape[1], "error", np.array([run.error for run in runs], object), True)
+        return table
 
     def run(self, layout: Layout, parameters: Array) -> tuple[Array, Array]:
         """Values and statuses for flat parameter vectors with any leading axes."""
         rows = parameters.reshape(-1, parameters.shape[-1])
-        keys = [layout.key(row) for row in rows]
-        results = {key: self._memo[key] for key in keys if key in self._memo}
-        tasks = {}
-        for key, row in zip(keys, rows, strict=True):
-            if np.isnan(row).any():
-                results[key] = np.full(self.shape, np.nan)
-            elif key in results:
-                self._memo.move_to_end(key)
+        keys = [packed(row) for row in rows]
+        valid = ~np.isnan(rows).any(axis=1)
+        wanted = list(dict.fromkeys(key for key, ok in zip(keys, valid, strict=True) if ok))
+        runs = self._runs.find(layout, wanted, self._rerun)
+
+        def ended(run: Run) -> None:
+            runs[run.parameters] = run
+            self._runs.add([run])
+
+        self._make(layout, [key for key in wanted if key not in runs], ended)
+        values = np.full((len(rows), math.prod(self.shape)), np.nan)
+        status = np.full(len(rows), Status.DIVERGED, dtype="int8")
+        for index in np.flatnonzero(valid):
+            if (outputs := runs[keys[index]].outputs) is None:
+                status[index] = Status.UNFINISHED
             else:
-                tasks[key] = row
-
-        def task(key: Any) -> Callable[[], Any]:
-            call = partial(self.fn, **layout.unpack(tasks[key]))
-            return call if self.timeout is None else with_timeout(call, self.timeout)
-
-        def finished(key: Any, output: Any) -> None:
-            results[key] = self._checked(output, layout, tasks[key])
-            self._store(key, results[key])
-
-        for key, error in self._workers.run(list(tasks), task, finished, self.retries).items():
-            where = layout.describe(tasks[key])
-            self._last_failure = f"{self.name}({where}) failed with {type(error).__name__}: {error}"
-        values = np.full((len(rows), *self.shape), np.nan)
-        status = np.full(len(rows), Status.UNFINISHED, dtype="int8")
-        for index, key in enumerate(keys):
-            if key in results and np.isfinite(results[key]).all():
-                values[index], status[index] = results[key], Status.OK
-            elif key in results:
-                status[index] = Status.DIVERGED
+                values[index] = outputs
+        status[np.isfinite(values).all(axis=1)] = Status.OK
         batch = parameters.shape[:-1]
         return values.reshape(batch + self.shape), status.reshape(batch)
 
-    def remember(self, layout: Layout, parameters: Array, values: Array) -> None:
-        for row, output in zip(parameters, values, strict=True):
-            self._store(layout.key(row), np.array(output, dtype=float).reshape(self.shape))
+    def recall(
+        self, layout: Layout, parameters: Array, values: Array, only_if_missing: bool
+    ) -> bool:
+        """See `ForwardOp.recall`."""
+        runs = [
+            Run(layout, packed(row), np.ravel(outputs))
+            for row, outputs in zip(parameters, values, strict=True)
+            if not np.isnan(row).any()
+        ]
+        if only_if_missing and self._runs.holds(layout, [run.parameters for run in runs]):
+            return True
+        try:
+            return self._runs.recall(runs, self._rerun)
+        except CheckFailed:
+            if only_if_missing:
+                return False  # They may be another simulator's, and can be done without.
+            raise
+
+    def mark_posterior(self, layout: Layout, parameters: Array) -> None:
+        """See `ForwardOp.mark_posterior`. Two runs far apart show more than two neighbours."""
+        rows = parameters.reshape(-1, parameters.shape[-1])
+        if len(rows := rows[np.isfinite(rows).all(axis=1)]):
+            distances = np.square((rows - rows[0]) / (rows.std(axis=0) + 1e-300)).sum(axis=1)
+            chosen = rows[[distances.argmax(), 0]]
+            self._runs.mark_posterior(layout, list(dict.fromkeys(map(packed, chosen))))
+
+    def keep_runs_in(self, database: Database, index: int) -> AbstractContextManager[None]:
+        """See `ForwardOp.keep_runs_in`."""
+        return self._runs.also_in(RunStore(database, index), self._rerun)
 
     def explain_unfinished(self) -> str:
         return (
@@ -179,13 +235,48 @@ class External:
                 f"{count} of {status.size} runs did not finish. {self.explain_unfinished()}"
             )
 
-    def _store(self, key: Any, output: Array) -> None:
-        self._memo[key] = output
-        self._memo.move_to_end(key)
-        while len(self._memo) > max(
-            1, MEMO_BYTES // (output.nbytes + len(key[1]) + _BYTES_PER_ENTRY)
-        ):
-            self._memo.popitem(last=False)
+    def _make(self, layout: Layout, keys: Sequence[bytes], ended: Callable[[Run], None]) -> None:
+        """Run the function at each of the packed parameters, and hand on each run as it ends."""
+        if not keys:
+            return
+        if self.timeout is None:
+            function = self._workers.portable(self.fn)
+        else:
+            function = shipped(self.fn, load_at_once=True)
+
+        def task(key: bytes) -> Callable[[], Any]:
+            call = partial(function, **layout.unpack(Run(layout, key).row))
+            return call if self.timeout is None else with_timeout(call, self.timeout)
+
+        def finished(key: bytes, output: Any) -> None:
+            values = self._checked(output, layout, Run(layout, key).row).ravel()
+            ended(Run(layout, key, values if np.isfinite(values).all() else values * np.nan))
+
+        for key, error in self._workers.run(keys, task, finished, self.retries).items():
+            where = layout.describe(Run(layout, key).row)
+            self._last_failure = f"{self.name}({where}) failed with {type(error).__name__}: {error}"
+            ended(Run(layout, key, error=self._last_failure))
+
+    def _rerun(self, run: Run) -> Run:
+        made: list[Run] = []
+        self._make(run.layout, [run.parameters], made.append)
+        return made[0]
+
+    def _parameter_table(self, runs: Sequence[Run]) -> pd.DataFrame:
+        """A run that was not given some parameter has NaN there."""
+        places: dict[Layout, list[int]] = {}
+        for index, run in enumerate(runs):
+            places.setdefault(run.layout, []).append(index)
+        tables = [
+            pd.DataFrame(
+                np.array([runs[index].row for index in indices]), indices, list(layout.columns())
+            ).astype(layout.columns())
+            for layout, indices in places.items()
+        ]
+        if not tables:
+            names = [label for item in sorted(self.param_shapes.items()) for label in labels(*item)]
+            return pd.DataFrame(columns=names, dtype=float)
+        return pd.concat(tables).sort_index().reset_index(drop=True)
 
     def _checked(self, output: Any, layout: Layout, row: Array) -> Array:
         try:
@@ -212,9 +303,6 @@ class External:
             signature.bind(**params)
         except TypeError as error:
             raise TypeError(f"{self.name}{signature}: {error}.") from None
-
-    def __getstate__(self) -> dict[str, Any]:
-        return self.__dict__ | {"_memo": OrderedDict()}
 
     def __repr__(self) -> str:
         return f"External({self.name}, shape={self.shape})"

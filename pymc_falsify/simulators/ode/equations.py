@@ -101,6 +101,7 @@ class ODE:
         **params
             A number or variable per parameter. They broadcast, and their shape leads the result.
         """
+        self._ops.clear()  # A constant that the equations read may have been edited.
         op, known_times, pieces, settings = self._prepare(times, input, params)
         columns = [
             pt.cast(value if isinstance(value, Variable) else as_doubles(value, name), "float64")

@@ -7,7 +7,6 @@ import threading
 import time
 import weakref
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
-from functools import partial
 
 import cloudpickle
 import numpy as np
@@ -15,11 +14,12 @@ import pymc as pm
 import pytensor
 import pytensor.tensor as pt
 import pytest
+from locations import ROOT
 
 import pymc_falsify as pf
 from pymc_falsify.graph.batching import BatchFunction
+from pymc_falsify.graph.calls import one_call
 from pymc_falsify.graph.contracts import Status
-from pymc_falsify.simulators.external import simulator
 
 # Python warns of any fork once NumPy has started its threads.
 pytestmark = pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
@@ -87,20 +87,10 @@ def test_simulate_needs_the_shape_of_an_array_parameter():
 def test_no_run_is_paid_for_twice():
     calls = []
     external = pf.External(counting(calls), 3)
-    values, _, node = run(external, [1, 2, 1, 1])
-    np.testing.assert_array_equal(values, np.outer([1, 2, 1, 1], X))
-    node.op.remember(np.array([[7.0]]), 7 * X[None])
-    np.testing.assert_array_equal(external.simulate(k=[7, 2, 3]), np.outer([7, 2, 3], X))
+    with one_call():
+        np.testing.assert_array_equal(run(external, [1, 2, 1, 1])[0], np.outer([1, 2, 1, 1], X))
+        np.testing.assert_array_equal(external.simulate(k=[2, 3]), np.outer([2, 3], X))
     assert calls == [1, 2, 3]
-
-
-def test_the_memo_is_bounded_and_drops_the_oldest(monkeypatch):
-    monkeypatch.setattr(simulator, "MEMO_BYTES", 2000)
-    calls = []
-    external = pf.External(counting(calls), 3)
-    np.testing.assert_array_equal(external.simulate(k=range(50))[:, 0], range(50))
-    external.simulate(k=[49, 0])
-    assert calls[50:] == [0]
 
 
 @pytest.mark.parametrize("pool", [None, ThreadPoolExecutor, ProcessPoolExecutor])
@@ -184,8 +174,7 @@ def test_ctrl_c_cancels_pending_runs_and_keeps_finished_ones():
         with pytest.raises(KeyboardInterrupt):
             external.simulate(k=range(100))
         release.set()
-    external.simulate(k=range(3))
-    assert calls == [0, 1, 2, 3]
+    assert calls == [0, 1, 2, 3] and external.runs()[0]["k"].tolist() == [0, 1, 2]
 
 
 def test_a_timeout_kills_the_run_and_its_programs(tmp_path):
@@ -230,6 +219,106 @@ def test_killing_a_dask_worker_changes_nothing(client, tmp_path):
         external.simulate(key=0)
 
 
+def test_dasks_executor_really_tries_again(client, tmp_path):
+    def flaky(k):
+        with open(tmp_path / "tries", "a") as log:
+            log.write("x")
+        return k / ((tmp_path / "tries").stat().st_size > 2)
+
+    assert pf.External(flaky, (), client.get_executor()).simulate(k=4.0) == 4
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("closed", ["client", "cluster"])
+@pytest.mark.parametrize("wrapped", [False, True])
+def test_a_cluster_that_closes_gives_a_clear_error_and_the_runs_are_kept(client, closed, wrapped):
+    def close_after_two_runs():
+        while len(external.runs()[0]) < 2:
+            time.sleep(0.02)
+        (client if closed == "client" else client.cluster).close()
+
+    executor = client.get_executor() if wrapped else client
+    external = pf.External(lambda k: time.sleep(0.1) or k, (), executor)
+    (closer := threading.Thread(target=close_after_two_runs)).start()
+    for _ in range(2):
+        with pytest.raises(RuntimeError, match=r"executor is closed.*runs are kept"):
+            external.simulate(k=range(200))
+    closer.join()
+    external.executor = None
+    kept = external.runs()[0]["k"]
+    assert len(kept) >= 2
+    np.testing.assert_array_equal(external.simulate(k=kept), kept)
+
+
+def test_a_pool_that_was_shut_down_gives_a_clear_error():
+    with ThreadPoolExecutor(1) as pool:
+        external = pf.External(counting([]), 3, pool)
+        external.simulate(k=1)
+    with pytest.raises(RuntimeError, match=r"executor is closed.*runs are kept"):
+        external.simulate(k=[1, 2])
+    assert len(external.runs()[0]) == 1
+
+
+def test_a_run_that_crashes_a_loky_pool_takes_no_other_with_it():
+    loky = pytest.importorskip("joblib.externals.loky")
+    with loky.ProcessPoolExecutor(2) as pool:
+        external = pf.External(lambda k: os._exit(1) if k == 3 else k, (), pool, retries=0)
+        assert run(external, range(6))[1].tolist() == [0, 0, 0, Status.UNFINISHED, 0, 0]
+
+
+SCRIPT = """
+import multiprocessing, os, threading
+from concurrent.futures import ProcessPoolExecutor
+import helper
+
+SCALE, SOLVER, LOCK, SEEN = 1, None, threading.Lock(), []
+
+def start():
+    global SOLVER
+    SOLVER = 100
+
+def fn(k):
+    with LOCK:
+        return SOLVER + SCALE * helper.GAIN * k
+
+def total(k):
+    SEEN.append(k)
+    return os._exit(1) if k == 0 else sum(SEEN)
+
+if __name__ == "__main__":
+    import pymc_falsify as pf
+    for method in ("fork", "spawn"):
+        SCALE = helper.GAIN = 1
+        with ProcessPoolExecutor(1, multiprocessing.get_context(method), start) as pool:
+            print(pf.External(fn, (), pool).simulate(k=1))
+            SCALE, helper.GAIN = 2, 3
+            print(pf.External(fn, (), pool).simulate(k=1))
+    with ProcessPoolExecutor(1, initializer=start) as pool:
+        pf.External(fn, (), pool).simulate(k=1)
+        def fn(k):
+            return -k
+        print(pf.External(fn, (), pool).simulate(k=1))
+    with ProcessPoolExecutor(1, initializer=helper.start) as pool:
+        print(pf.External(lambda k: helper.SOLVER, (), pool).simulate(k=1))
+    with ProcessPoolExecutor(1, max_tasks_per_child=1) as pool:
+        external = pf.External(total, (), pool, retries=0)
+        try:
+            external.simulate(k=0)
+        except RuntimeError:
+            print(*external.simulate(k=[4, 5, 6]))
+"""
+
+
+def test_a_pool_runs_the_function_as_it_is_now_and_keeps_its_settings(tmp_path):
+    (tmp_path / "helper.py").write_text(
+        "GAIN, SOLVER = 1, None\ndef start(): global SOLVER; SOLVER = 7"
+    )
+    (tmp_path / "job.py").write_text(SCRIPT)
+    environment = os.environ | {"PYTHONPATH": str(ROOT)}
+    printed = subprocess.check_output([sys.executable, tmp_path / "job.py"], env=environment)
+    assert list(map(float, printed.split())) == [101, 106, 101, 106, -1, 7, 4, 5, 6]
+
+
 @pytest.mark.slow
 def test_a_cluster_that_loses_a_worker_gives_the_same_draws(client, tmp_path):
     def draws(executor):
@@ -271,24 +360,6 @@ def test_chains_in_other_processes_use_the_same_cluster(client):
     assert abs(result.posterior["k"] - 0.5).max() < 0.196
 
 
-def test_the_fingerprint_follows_code_and_values_but_not_counters():
-    def make(scale, calls=0):
-        def fn(k, offset=0):
-            nonlocal calls
-            calls += 1
-            return scale * k + offset
-
-        return fn
-
-    def fingerprint(fn, shape=3):
-        output = pf.External(fn, shape)(k=1.0)
-        return output.owner.op.fingerprint()
-
-    assert fingerprint(make(X)) == fingerprint(make(X.copy(), calls=5))
-    others = [make(X), make(2 * X), partial(make(X), offset=1), lambda k: k + 1, lambda k: k + 2]
-    assert len({*map(fingerprint, others), fingerprint(make(X), 4)}) == 6
-
-
 def test_stored_runs_live_as_long_as_the_model_and_no_longer():
     with pm.Model() as model:
         y = pf.External(counting([]), 3)(k=pm.Normal("k"))
@@ -302,19 +373,6 @@ def test_stored_runs_live_as_long_as_the_model_and_no_longer():
     del clone
     gc.collect()
     assert held() is None
-
-
-def test_the_fingerprint_tells_a_list_of_loads_from_a_log_of_calls():
-    def make(loads, log, count):
-        def fn(k):
-            log.append(k)
-            count["calls"] += 1
-            return k * np.array(loads)
-
-        return pf.External(fn, 2).fingerprint
-
-    plain = make([1, 2], [], {"calls": 0})
-    assert make([1, 2], [0.5], {"calls": 1}) == plain != make([1, 3], [], {"calls": 0})
 
 
 def test_sampling_gives_the_same_draws_on_any_executor_and_repeats_no_run():

@@ -1,0 +1,60 @@
+"""One call by the user, which is how long a simulator is taken to stay the same.
+
+Between calls anything may have been edited. So a costly simulator checks its stored runs the first
+time that a call needs them, and trusts them for the rest of that call.
+"""
+
+import json
+import sys
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from types import FrameType
+from typing import Any
+
+
+@dataclass(eq=False)
+class Call:
+    """`subject` names the posterior that the call is after, and is empty if there is none."""
+
+    subject: str = ""
+    #: What to close when the call ends.
+    cleanup: ExitStack = field(default_factory=ExitStack)
+
+
+_current: ContextVar[Call | None] = ContextVar("call", default=None)
+
+
+@contextmanager
+def one_call(subject: Any = None) -> Iterator[Call]:
+    """Share one check of the stored runs among everything inside. An outer call prevails.
+
+    A sampler passes its `Target.identity`, so that the check is made where that model's posterior
+    was last seen. Outside any call, each batch of runs is checked on its own.
+    """
+    if (outer := _current.get()) is not None:
+        yield outer
+        return
+    call = Call("" if subject is None else json.dumps(subject, sort_keys=True))
+    token = _current.set(call)
+    try:
+        with call.cleanup:
+            yield call
+    finally:
+        _current.reset(token)
+
+
+def current_call() -> Call | FrameType:
+    """An object that stays the same for as long as the user's call lasts.
+
+    PyMC's own samplers cannot announce themselves, so the outermost of PyMC's functions on the
+    stack stands for their call.
+    """
+    found: Call | FrameType | None = _current.get()
+    frame = None if found else sys._getframe()
+    while frame is not None:
+        if str(frame.f_globals.get("__name__")).startswith("pymc."):
+            found = frame
+        frame = frame.f_back
+    return found or Call()
