@@ -18,8 +18,9 @@ from typing import Any
 FLUSH_SECONDS = 1.0
 #: How long to wait while another process writes to a shared file.
 BUSY_SECONDS = 60.0
-#: Memory for one database. A temporary one spills to disk beyond it.
-CACHE_KIB = 64 * 1024
+#: Memory for one database, beyond which a temporary one spills to disk. More would be slower, as
+#: each commit walks the pages that are held.
+CACHE_KIB = 2048
 
 
 @dataclass(frozen=True)

@@ -215,6 +215,24 @@ def test_a_finished_checkpoint_gives_the_deterministics_of_the_model_as_it_is(tm
         np.testing.assert_array_equal(posterior["scaled"], factor * posterior["k"])
 
 
+def test_a_checkpoint_keeps_the_runs_of_every_simulator(tmp_path):
+    calls = []
+
+    def chained():
+        with pm.Model() as model:
+            k = pm.Uniform("k", 1, 9)
+            inner = pf.External(lambda k: calls.append(k) or TIMES / k, 12)(k=k)
+            outer = pf.External(lambda y: calls.append(y) or y**2, 12)(y=inner)
+            pf.Unfalsified("y", outer, pf.ErrorSidak(0.01), observed=(TIMES / 2) ** 2)
+            pm.Deterministic("other", pf.External(lambda k: calls.append(k) or -k, ())(k=k))
+        return model
+
+    first = run(chained(), checkpoint=tmp_path / "run", **SMALL)
+    calls.clear()
+    xr.testing.assert_identical(run(chained(), checkpoint=tmp_path / "run", **SMALL), first)
+    assert len(calls) == 3 * 2
+
+
 def test_a_run_with_no_seed_resumes_with_the_one_that_it_drew(tmp_path):
     fn, options = Logged(), {"checkpoint": tmp_path / "run", "random_seed": None, **SMALL}
     for _ in range(2):

@@ -105,6 +105,8 @@ class Workers:
                 key, result, error = batch.ended[0]
                 if error is None:
                     finished(key, result)
+                elif isinstance(error, KeyboardInterrupt):
+                    raise error  # Ctrl-C reaches a pool's processes too.
                 else:
                     attempts[key] += batch.is_to_blame(key, error)
                     if attempts[key] <= retries:
@@ -205,12 +207,8 @@ class _Batch(ABC):
         for future in futures:
             try:
                 self.ended.append((self.pending[future], future.result(), None))
-            except (Exception, SystemExit) as error:
+            except (Exception, SystemExit, KeyboardInterrupt) as error:
                 self.ended.append((self.pending[future], None, error))
-            except KeyboardInterrupt:
-                # Ctrl-C reaches a pool's processes too, and must not hide the others' results.
-                del self.pending[future]
-                raise
             del self.pending[future]
 
 

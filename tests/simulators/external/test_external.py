@@ -6,7 +6,7 @@ import sys
 import threading
 import time
 import weakref
-from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor, wait
 
 import cloudpickle
 import numpy as np
@@ -175,6 +175,22 @@ def test_ctrl_c_cancels_pending_runs_and_keeps_finished_ones():
             external.simulate(k=range(100))
         release.set()
     assert calls == [0, 1, 2, 3] and external.runs()[0]["k"].tolist() == [0, 1, 2]
+
+
+def test_ctrl_c_in_a_worker_keeps_the_runs_that_had_ended():
+    class AtOnce(ThreadPoolExecutor):
+        def submit(self, *call):
+            wait([future := super().submit(*call)])
+            return future
+
+    def fn(k):
+        if k == 1:
+            raise KeyboardInterrupt
+        return k
+
+    with AtOnce(4) as executor, pytest.raises(KeyboardInterrupt):
+        (external := pf.External(fn, (), executor)).simulate(k=range(9))
+    assert external.runs()[0]["k"].tolist() == [0, 2, 3]
 
 
 def test_a_timeout_kills_the_run_and_its_programs(tmp_path):
