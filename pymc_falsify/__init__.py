@@ -2,6 +2,7 @@
 
 from pymc_falsify.analysis import (
     bands,
+    check_residuals,
     compare,
     compare_path,
     compare_posteriors,
@@ -9,12 +10,19 @@ from pymc_falsify.analysis import (
     plot_class_probabilities,
     plot_fit,
     plot_progress,
+    plot_residual_checks,
     plot_residuals,
     plot_survivors,
     predict,
     start_from,
 )
-from pymc_falsify.errors.combined import combine_errors, of_measured, of_predicted
+from pymc_falsify.errors.api import (
+    autoregressive,
+    combine_errors,
+    of_measured,
+    of_predicted,
+    shared,
+)
 from pymc_falsify.graph.stochastic import batched
 from pymc_falsify.inference import SMC, sample, sample_classes, sample_rejection
 from pymc_falsify.io import read_ground_motion
@@ -60,8 +68,10 @@ __all__ = [
     "Residuals",
     "Signal",
     "Unfalsified",
+    "autoregressive",
     "bands",
     "batched",
+    "check_residuals",
     "combine_errors",
     "compare",
     "compare_path",
@@ -79,6 +89,7 @@ __all__ = [
     "plot_class_probabilities",
     "plot_fit",
     "plot_progress",
+    "plot_residual_checks",
     "plot_residuals",
     "plot_survivors",
     "power_spectrum",
@@ -89,6 +100,7 @@ __all__ = [
     "sample",
     "sample_classes",
     "sample_rejection",
+    "shared",
     "start_from",
     "survivors",
     "use_cores",

@@ -101,6 +101,8 @@ class Record:
     #: Columns of the tables that `evidence_path` and `run_history` return.
     path: dict[str, list[float]] = field(default_factory=dict)
     history: dict[str, list[float]] = field(default_factory=dict)
+    #: The rows of the table that `check_residuals` returns.
+    residual_checks: list[dict[str, Any]] = field(default_factory=list)
 
     def as_attrs(self) -> dict[str, Any]:
         return {VERSION_KEY: FORMAT_VERSION, RECORD_KEY: json.dumps(asdict(self))}

@@ -11,8 +11,9 @@ LAYERS = {
     "errors": set(),
     "rules": {"errors"},
     "simulators": set(),
-    "inference": set(),
-    "tables": {"errors", "rules"},
+    "checks": {"errors", "rules"},
+    "inference": {"checks"},
+    "tables": {"errors", "rules", "checks"},
 }
 PACKAGE = ROOT / "pymc_falsify"
 

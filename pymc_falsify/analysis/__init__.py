@@ -1,5 +1,6 @@
 """What to do with results: compare classes, predict, and draw pictures."""
 
+from pymc_falsify.analysis.bands import bands
 from pymc_falsify.analysis.comparison import compare, compare_path
 from pymc_falsify.analysis.plots import (
     plot_class_probabilities,
@@ -9,11 +10,13 @@ from pymc_falsify.analysis.plots import (
     plot_survivors,
 )
 from pymc_falsify.analysis.posteriors import compare_posteriors, start_from
-from pymc_falsify.analysis.prediction import bands, predict
+from pymc_falsify.analysis.prediction import predict
 from pymc_falsify.analysis.regression import kernel_regression
+from pymc_falsify.analysis.residuals import check_residuals, plot_residual_checks
 
 __all__ = [
     "bands",
+    "check_residuals",
     "compare",
     "compare_path",
     "compare_posteriors",
@@ -21,6 +24,7 @@ __all__ = [
     "plot_class_probabilities",
     "plot_fit",
     "plot_progress",
+    "plot_residual_checks",
     "plot_residuals",
     "plot_survivors",
     "predict",

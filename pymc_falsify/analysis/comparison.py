@@ -28,7 +28,9 @@ def compare(idatas: Mapping[str, xr.DataTree], prior: ClassPrior = None) -> pd.D
         A row per class, best first: `log_evidence` and its `se`, `log_bayes_factor` against the
         largest evidence, `probability` and `probability_se`, and `verdict`. A falsified class has
         probability 0. When all are falsified the probabilities are NaN. A class with no survivor
-        among fixed draws also has a `log_upper_bound` on its evidence.
+        among fixed draws also has a `log_upper_bound` on its evidence. `residuals` is "ok", or
+        the tests of `check_residuals` that the class failed, in which case its evidence rests on
+        errors that the data contradict.
 
     Raises
     ------
@@ -63,6 +65,7 @@ def compare(idatas: Mapping[str, xr.DataTree], prior: ClassPrior = None) -> pd.D
             "probability": probabilities,
             "probability_se": probability_errors,
             "verdict": [record.verdict for record in records.values()],
+            "residuals": [_failed_checks(record) for record in records.values()],
         },
         index=pd.Index(list(idatas), name="class", tupleize_cols=False),
     )
@@ -102,6 +105,11 @@ def comparable_records(idatas: Mapping[str, xr.DataTree]) -> dict[str, results.R
                 f"{difference}. Give both the same falsifier, and the same data in the same order."
             )
     return records
+
+
+def _failed_checks(record: results.Record) -> str:
+    failed = dict.fromkeys(row["test"] for row in record.residual_checks if not row["passed"])
+    return ", ".join(failed) or ("ok" if record.residual_checks else "not checked")
 
 
 def _log_prior(names: list[str], prior: ClassPrior) -> Array:

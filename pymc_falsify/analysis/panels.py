@@ -18,7 +18,7 @@ MAX_PANELS = 40
 MAX_SEPARATE = 40
 #: A band with more points than a picture has pixels is merged into this many.
 RESOLUTION = 2000
-MODEL, MISS, DATA, GUIDE = "C0", "#d62728", "0.15", "0.55"
+MODEL, NEW, MISS, DATA, GUIDE = "C0", "C1", "#d62728", "0.15", "0.55"
 
 
 def text(label: Any) -> str:
@@ -26,7 +26,9 @@ def text(label: Any) -> str:
     return str(label).replace("$", r"\$")
 
 
-def new_figure(n_panels: int, width: float = 8) -> tuple["Figure", list["Axes"]]:
+def new_figure(
+    n_panels: int, width: float = 8, n_columns: int | None = None
+) -> tuple["Figure", list["Axes"]]:
     """Colours and fonts come from the active style, as in ArviZ: see `az.style.use`."""
     import matplotlib.pyplot as plt
 
@@ -35,7 +37,7 @@ def new_figure(n_panels: int, width: float = 8) -> tuple["Figure", list["Axes"]]
             f"That would be {n_panels} panels, and the limit is {MAX_PANELS}. "
             "Choose some with var_names= or coords=."
         )
-    n_columns = 1 if n_panels <= 4 else 2 if n_panels <= 12 else 4
+    n_columns = n_columns or (1 if n_panels <= 4 else 2 if n_panels <= 12 else 4)
     n_rows = -(-n_panels // n_columns)
     size = (width + 4 * (n_columns - 1), 1.9 + 2.1 * n_rows)
     figure = plt.figure(figsize=size, layout="constrained")

@@ -11,7 +11,7 @@ from pymc_falsify import results
 from pymc_falsify.analysis import panels
 from pymc_falsify.analysis.comparison import ClassPrior, compare_path
 from pymc_falsify.analysis.fits import fits
-from pymc_falsify.analysis.panels import DATA, GUIDE, MISS, MODEL, Panel, text
+from pymc_falsify.analysis.panels import DATA, GUIDE, MISS, MODEL, NEW, Panel, text
 from pymc_falsify.tables.sensors import table_group
 
 if TYPE_CHECKING:
@@ -31,10 +31,11 @@ def plot_fit(
     x: Any = None,
     prob: float = 0.9,
     expression: Any = None,
+    errors: Any = None,
 ) -> "Figure":
     """The measurements, with the credible band and the envelope of the predictions.
 
-    A result without survivors shows its closest model. The bands hold no measurement error.
+    A result without survivors shows its closest model.
 
     Parameters
     ----------
@@ -52,13 +53,21 @@ def plot_fit(
         The probability within the equal-tailed band.
     expression : tensor, str or callable, optional
         The prediction, as for `predict`. By default a term's own, or an ordinary likelihood's mean.
+    errors : True or error law, optional
+        Adds the band of a new measurement: under each term's own errors, or under these.
     """
-    terms = fits(idata, model, var_names, expression, prob)
+    terms = fits(idata, model, var_names, expression, prob, errors)
     shown = list(panels.split(terms, x, coords))
     figure, axes = panels.new_figure(len(shown))
     for panel, ax in zip(shown, axes, strict=True):
         values = panel.values
         if "median" in values:
+            if "new_lower" in values:
+                new, label = (
+                    (values["new_lower"], values["new_upper"]),
+                    f"{100 * prob:g}% of new measurements",
+                )
+                panel.band(ax, *new, 0.7, color=NEW, alpha=0.3, label=label)
             _envelope(ax, panel, 0)
             band = values["band_lower"], values["band_upper"]
             panel.band(ax, *band, 0.3, color=MODEL, alpha=0.5, label=f"{100 * prob:g}% band")

@@ -7,15 +7,17 @@ import numpy as np
 import pymc as pm
 import pytensor.tensor as pt
 import xarray as xr
+from pymc.distributions.simulator import SimulatorRV
+from pymc.exceptions import UndefinedMomentException
 from pytensor.graph.traversal import applys_between
 from pytensor.tensor.variable import TensorVariable
 
 from pymc_falsify import results
+from pymc_falsify.analysis.bands import POSTERIOR
 from pymc_falsify.analysis.comparison import ClassPrior, compare
 from pymc_falsify.graph.calls import one_call
 from pymc_falsify.graph.contracts import ForwardOp
-from pymc_falsify.graph.draws import by_draw, evaluate_draws, labelled
-from pymc_falsify.graph.inputs import check_prob
+from pymc_falsify.graph.draws import by_draw, evaluate_draws, labelled, model_terms
 
 #: The largest prediction, in numbers: 8 GB.
 MAX_ELEMENTS = 10**9
@@ -37,7 +39,8 @@ def predict(
         A result, from any PyMC sampler. Given one per class, the classes are averaged.
     expression : tensor, str or callable, or dict of them
         Such as the forward model under a new input. A string names a variable of the model, and
-        a callable is given the model and returns the expression.
+        a callable is given the model and returns the expression. An observed variable or a term
+        stands for its prediction.
     model : pm.Model, or dict of them, optional
         By default the one in context.
     prior : dict or sequence, optional
@@ -57,41 +60,6 @@ def predict(
         one = _predict_one(idata[name], for_class(expression, name), for_class(model, name))
         parts.append((name, probability, one))
     return _mixed(parts)
-
-
-def bands(prediction: xr.DataArray, prob: float = 0.9) -> xr.Dataset:
-    """Summarise a prediction over its draws, with class weights if it has them.
-
-    Returns
-    -------
-    xarray.Dataset
-        `mean`, `median`, the equal-tailed credible band from `lower` to `upper`, and the envelope
-        of all the sampled survivors, from `minimum` to `maximum`.
-    """
-    check_prob(prob)
-    flat = prediction.transpose("chain", "draw", ...)
-    values = flat.values.reshape(-1, *flat.shape[2:])
-    if np.isnan(values).any():
-        raise ValueError(
-            f"{np.isnan(values.reshape(len(values), -1)).any(axis=1).sum()} of {len(values)} draws "
-            "predict NaN: they diverge under this input. Bands without them would be too narrow. "
-            "Drop them yourself if that is what you want."
-        )
-    weights = np.tile(flat["weight"].values, flat.shape[0]) if "weight" in flat.coords else None
-    levels = [(1 - prob) / 2, 0.5, (1 + prob) / 2]
-    lower, median, upper = np.quantile(values, levels, 0, weights=weights, method="inverted_cdf")
-    summaries = {
-        "mean": np.average(values, axis=0, weights=weights),
-        "median": median,
-        "lower": lower,
-        "upper": upper,
-        "minimum": values.min(axis=0),
-        "maximum": values.max(axis=0),
-    }
-    like = flat.isel(chain=0, draw=0, drop=True)
-    return xr.Dataset(
-        {name: like.copy(data=v) for name, v in summaries.items()}, attrs={"prob": prob}
-    )
 
 
 def class_probabilities(idatas: Mapping[str, xr.DataTree], prior: ClassPrior) -> dict[str, float]:
@@ -124,12 +92,18 @@ def _predict_one(idata: xr.DataTree, expression: Any, model: Any) -> xr.DataArra
     else:
         model = pm.modelcontext(model)
     if isinstance(expression, str):
-        if expression not in model.named_vars:
-            raise ValueError(f"The model has no {expression!r}, only {list(model.named_vars)}.")
-        expression = model[expression]
+        try:
+            expression = model[expression]
+        except KeyError:
+            known = list(model.named_vars)
+            raise ValueError(f"The model has no {expression!r}, only {known}.") from None
     elif callable(expression):
         expression = expression(model)
     expression = pt.as_tensor_variable(expression)
+    own = model is not None and model.named_vars.get(expression.name) is expression
+    name = expression.name if own else "prediction"
+    if own and expression in (*model.observed_RVs, *model.potentials):
+        expression = _predicted_by(expression, model)
 
     shape = posterior.sizes["chain"], posterior.sizes["draw"]
     n = shape[0] * shape[1]
@@ -138,15 +112,38 @@ def _predict_one(idata: xr.DataTree, expression: Any, model: Any) -> xr.DataArra
             f"{n:,} draws of shape {expression.type.shape} are more than the limit of "
             f"{MAX_ELEMENTS:,} numbers. Predict at fewer times, or thin the draws."
         )
-    _recall_runs(idata, expression)
+    recall_runs(idata, [expression])
     accuracy = results.read_record(idata).solver_accuracy if results.is_result(idata) else 1.0
     (values,) = evaluate_draws([expression], by_draw(posterior), model, accuracy)
 
-    own = model is not None and model.named_vars.get(expression.name) is expression
-    name = expression.name if own else "prediction"
     by_chain = {name: values.reshape(*shape, *values.shape[1:])}
     array = labelled(model if own else None, by_chain, ["chain", "draw"])[name]
-    return array.assign_coords(chain=posterior["chain"], draw=posterior["draw"])
+    array = array.assign_coords(chain=posterior["chain"], draw=posterior["draw"])
+    free = [rv.name for rv in model.free_RVs] if model else list(posterior)
+    array.encoding[POSTERIOR] = posterior[[name for name in free if name in posterior]]
+    return array
+
+
+def _predicted_by(variable: TensorVariable, model: pm.Model) -> TensorVariable:
+    """The prediction behind a term or an observed variable, whose own value is just the data."""
+    from pymc.distributions.moments.means import mean
+
+    if isinstance(variable.owner.op, SimulatorRV):
+        raise ValueError(
+            f"{variable.name!r} is a stochastic pm.Simulator, which has no one prediction for a "
+            "draw. Use pm.sample_posterior_predictive and ArviZ, or give an expression=."
+        )
+    if term := model_terms(model).get(variable.name):
+        return term.prediction
+    if variable in model.potentials:
+        return variable
+    try:
+        return mean(variable)
+    except (NotImplementedError, UndefinedMomentException):
+        raise ValueError(
+            f"PyMC knows no mean for {variable.name!r}. Give its prediction as the expression=, "
+            "or leave it out of a plot with var_names=."
+        ) from None
 
 
 def _mixed(parts: list[tuple[str, float, xr.DataArray]]) -> xr.DataArray:
@@ -168,16 +165,27 @@ def _mixed(parts: list[tuple[str, float, xr.DataArray]]) -> xr.DataArray:
             np.repeat([p / n for (_, p, _), n in zip(parts, counts, strict=True)], counts),
         ),
     }
-    return xr.DataArray(values[None], coords, first.dims, first.name)
+    mixed = xr.DataArray(values[None], coords, first.dims, first.name)
+    draws = [by_draw(array.encoding[POSTERIOR]) for _, _, array in parts]
+    common = {
+        name: (
+            ["chain", "draw", *(f"{name}_dim_{i}" for i in range(own.ndim - 1))],
+            np.concatenate([other[name] for other in draws])[None],
+        )
+        for name, own in draws[0].items()
+        if all(name in other and other[name].shape[1:] == own.shape[1:] for other in draws)
+    }
+    mixed.encoding[POSTERIOR] = xr.Dataset(common, {"chain": [0], "draw": coords["draw"]})
+    return mixed
 
 
-def _recall_runs(idata: xr.DataTree, expression: TensorVariable) -> None:
+def recall_runs(idata: xr.DataTree, expressions: list[TensorVariable]) -> None:
     """Offer each costly simulator the result's runs, which it takes if it still gives them."""
     if "simulations" not in idata.children:
         return
     runs = idata["simulations"].to_dataset()
     labels = {str(key): runs[key].attrs.get("simulator", "") for key in runs.data_vars}
-    for node in applys_between([], [expression]):
+    for node in applys_between([], expressions):
         if isinstance(node.op, ForwardOp) and node.op.costly:
             name, shapes = node.op.label()
             fitting = [key for key, label in labels.items() if label.endswith(shapes)]

@@ -1,1 +1,1 @@
-"""Error laws: marginal, combined and tabulated."""
+"""Error laws: marginal, correlated, combined and dependent on the prediction."""

@@ -24,6 +24,17 @@ def width(quantiles: Array) -> float:
     return (upper - lower) / 2
 
 
+def moments(quantiles: Array) -> tuple[Array, Array]:
+    """The mean and standard deviation, along the last axis, of the law cut off at ±4.5 scores.
+
+    The cut changes little, except that a heavy-tailed law has them too.
+    """
+    weights = np.exp(-(SCORES**2) / 2) * (np.abs(SCORES) < 4.5)
+    weights /= weights.sum()
+    mean = quantiles @ weights
+    return mean, np.sqrt((quantiles - mean[..., None]) ** 2 @ weights)
+
+
 def refined(scores: Array, values: Array) -> Array:
     """Quantiles at `SCORES`, from those at other increasing scores."""
     from scipy.interpolate import CubicSpline

@@ -15,15 +15,13 @@ from pymc.distributions.shape_utils import change_dist_size
 from pytensor.graph.basic import Variable
 from pytensor.graph.replace import graph_replace, vectorize_graph
 from pytensor.graph.traversal import ancestors, graph_inputs
-from pytensor.tensor.random.basic import NormalRV
 from pytensor.tensor.random.op import RandomVariable
 from pytensor.tensor.variable import TensorVariable
 
-from pymc_falsify.errors.arrays import labels_of
-from pymc_falsify.errors.laws import ErrorLaw, Errors, Gaussian, Graph
+from pymc_falsify.errors.laws import ErrorLaw, Graph
 from pymc_falsify.graph.batching import BatchFunction, evaluate
 from pymc_falsify.graph.contracts import Array
-from pymc_falsify.graph.inputs import as_floats, is_data, known_shape
+from pymc_falsify.graph.inputs import is_data, known_shape
 from pymc_falsify.graph.memo import Memo, digest
 from pymc_falsify.graph.ops import Computed
 
@@ -35,40 +33,14 @@ ONE_SIGMA_LEVEL = 0.3173105078629141
 _SYMMETRY_LEVELS = np.concatenate([np.linspace(0.05, 0.95, 19), np.geomspace(1e-2, 1e-12, 21)])
 
 
-def as_law(errors: Any) -> Errors:
-    """The law that a user means by `errors`."""
-    if isinstance(errors, Errors):
-        return errors
-    law: ErrorLaw
-    if not isinstance(errors, Variable):
-        if hasattr(errors, "dist"):
-            raise TypeError(
-                "errors must be a standard deviation or an unnamed PyMC distribution, such as "
-                f"pm.Laplace.dist(0, 0.1), not {errors!r}."
-            )
-        sigma = as_floats(errors, "errors").astype(float)
-        law = Gaussian(pt.constant(sigma.reshape(()) if sigma.shape == (1,) else sigma))
-        law.labels = labels_of(errors)
-    elif not _holds_own_randomness(errors):
-        law = Gaussian(errors.astype("float64"))
-    elif isinstance(errors.owner.op, NormalRV):
-        mean, sigma = (_narrowed(value) for value in errors.owner.op.dist_params(errors.owner))
-        unbiased = is_constant(mean) and not mean.ndim and not evaluate(mean)[0]
-        law = Gaussian(sigma, None if unbiased else mean)
-    else:
-        law = Distribution(errors)
-    law.check()
-    return law
-
-
 def is_constant(variable: Variable) -> bool:
     """Whether a graph has a value that `pm.set_data` cannot change."""
     return all(hasattr(leaf, "data") for leaf in graph_inputs([variable]))
 
 
-def _narrowed(parameter: Graph) -> Graph:
+def narrowed(parameter: Graph, core_ndim: int = 0) -> Graph:
     """Without the leading axes of length 1 that a random variable adds to its parameters."""
-    while parameter.type.shape[:1] == (1,):
+    while parameter.ndim > core_ndim and parameter.type.shape[0] == 1:
         parameter = parameter.squeeze(0)
     return parameter.astype("float64")
 
@@ -79,15 +51,23 @@ def _is_unnamed_distribution(variable: Variable) -> bool:
     return is_random and isinstance(variable, TensorVariable) and variable.name is None
 
 
-def _holds_own_randomness(variable: Variable) -> bool:
+def holds_own_randomness(variable: Variable) -> bool:
     """Whether a graph is a distribution, as opposed to a function of a model's variables."""
     named = [v for v in ancestors([variable]) if v.name is not None]
     return any(map(_is_unnamed_distribution, ancestors([variable], blockers=named)))
 
 
+def random_parts(variable: Variable) -> list[Graph]:
+    """The outermost random variables in an expression of unnamed distributions."""
+    if _is_unnamed_distribution(variable):
+        return [variable]
+    parents = filter(holds_own_randomness, variable.owner.inputs)
+    return [part for parent in parents for part in random_parts(parent)]
+
+
 def _parameters(variable: Variable) -> list[Graph]:
     """The largest parts of a distribution's graph that hold `pm.Data` or model variables."""
-    if _holds_own_randomness(variable):
+    if holds_own_randomness(variable):
         found = (p for parent in variable.owner.inputs for p in _parameters(parent))
         return list(dict.fromkeys(found))
     return [variable] if isinstance(variable, TensorVariable) and not is_constant(variable) else []
@@ -102,7 +82,8 @@ class Distribution(ErrorLaw):
         joint = getattr(distribution.owner.op, "ndim_supp", 0)
         if joint or not distribution.dtype.startswith("float"):
             raise TypeError(
-                "errors must be a continuous distribution of one value, "
+                "errors must be a continuous distribution of one value, MvNormal or MvStudentT "
+                "(for a series, see pf.autoregressive), "
                 f"and {distribution.owner.op} is {'multivariate' if joint else 'discrete'}."
             )
         self.inputs = tuple(_parameters(distribution))
@@ -132,25 +113,23 @@ class Distribution(ErrorLaw):
     def shape(self) -> tuple[int | None, ...]:
         return known_shape(self._distribution())
 
-    def check(self) -> None:
+    def check(self, as_source: bool = False) -> None:
         if is_data(*self.inputs):
             try:
                 [density] = evaluate(self.log_density(support_point(self._distribution())))
             except (NotImplementedError, ValueError):
                 return  # no support point to test; finding quantiles checks the law as well
-            if not np.all(density > -np.inf):
+            if not np.isfinite(density).all():
                 self._landmarks(*evaluate(*self.inputs))
 
     def require_cdf(self) -> None:
         self._apply(pm.logcdf, self._template.type())
-
-    def has_quantiles(self) -> bool:
-        """Whether they can be found, once for all models."""
-        try:
-            self.require_cdf()
-        except TypeError:
-            return False
-        return is_data(*self.inputs)
+        if not is_data(*self.inputs):
+            raise TypeError(
+                "Only the location and scale of these errors may vary between models, and only "
+                "in common families such as Normal, Uniform, StudentT and Laplace. Write another "
+                "as shift + scale * dist, giving dist the shape of the measurements."
+            )
 
     def centre(self) -> Graph:
         return self._marks()[0]
@@ -190,14 +169,9 @@ class Distribution(ErrorLaw):
         return lower, upper
 
     def draw(self, shape: Graph) -> Graph:
-        def resized(variable: Variable) -> dict[Variable, Variable]:
-            if _is_unnamed_distribution(variable):
-                return {variable: change_dist_size(variable, shape)}
-            parents = filter(_holds_own_randomness, variable.owner.inputs)
-            return {old: new for parent in parents for old, new in resized(parent).items()}
-
         distribution = self._distribution()
-        return vectorize_graph(distribution, resized(distribution))
+        resized = {part: change_dist_size(part, shape) for part in random_parts(distribution)}
+        return vectorize_graph(distribution, resized)
 
     def _marks(self) -> list[Graph]:
         return Computed(self._landmarks, [self._template.type.shape] * 4)(*self.inputs)

@@ -1,11 +1,13 @@
 """Error laws: what a rule may ask of the distribution of prediction − measurement.
 
-Every answer is a graph, elementwise over the measurements.
+Every answer is a graph. An `ErrorLaw` answers for each measurement alone. Correlated errors are
+first whitened, by `Errors.whiten`, into ones that an `ErrorLaw` describes.
 """
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from copy import copy
+from dataclasses import dataclass
 from typing import Any, Self
 
 import numpy as np
@@ -14,15 +16,43 @@ import pytensor.tensor as pt
 from pymc.distributions.dist_math import check_parameters
 from pytensor.tensor.variable import TensorVariable
 
+from pymc_falsify.errors.arrays import as_measurements
 from pymc_falsify.graph.batching import evaluate
 from pymc_falsify.graph.contracts import Array
-from pymc_falsify.graph.inputs import Shape, is_data, known_shape
+from pymc_falsify.graph.inputs import Shape, as_floats, is_data, known_shape
+from pymc_falsify.graph.ops import Computed
 
 type Graph = TensorVariable
 
 
+@dataclass(frozen=True)
+class Measured:
+    """One model's prediction against the measurements."""
+
+    prediction: Graph
+    observed: Graph
+    #: Prediction − measurement, unless they were scaled to try wider errors.
+    errors: Graph
+    #: Which measurements are not missing, or None if all are known to be there.
+    present: Graph | None
+
+    def zeroed(self, values: Graph) -> Graph:
+        """`values`, with 0 at the missing measurements."""
+        return values if self.present is None else pt.switch(self.present, values, 0.0)
+
+
+@dataclass(frozen=True)
+class Whitened:
+    """Errors in a form in which `law` tests each alone. They keep the measurements' shape."""
+
+    errors: Graph
+    law: "ErrorLaw"
+    #: How fast each grows with its own residual, or None if they are the residuals themselves.
+    slope: Graph | None = None
+
+
 class Errors(ABC):
-    """What a user gave as `errors`. Errors of different measurements are independent."""
+    """What a user gave as `errors`."""
 
     #: Symbolic parameters, which may hold `pm.Data`.
     inputs: tuple[Graph, ...] = ()
@@ -30,7 +60,9 @@ class Errors(ABC):
     labels: tuple[Any, ...] = ()
     #: Whether some parameters vary between sensors and came without names.
     partly_labelled = False
-    #: Whether a draw needs the measurements.
+    #: Whether the errors of different measurements depend on each other.
+    correlated = False
+    #: Whether the law depends on the measurements.
     needs_observed = False
     #: The smallest two-sided tail probability that is resolved.
     smallest_level = 0.0
@@ -43,7 +75,58 @@ class Errors(ABC):
 
     @abstractmethod
     def given(self, prediction: Graph, observed: Graph) -> "ErrorLaw":
-        """The law for this prediction of these measurements, on which relative errors depend."""
+        """Each error's own law, for this prediction of these measurements."""
+
+    def whiten(self, measured: Measured) -> Whitened:
+        """The errors that are present, freed of their correlation."""
+        return Whitened(measured.errors, self.given(measured.prediction, measured.observed))
+
+    def normal_scores(self, measured: Measured) -> Graph:
+        """The errors as values that are independent and standard normal if the law is right."""
+        whitened = self.whiten(measured)
+        return whitened.law.normal_score(whitened.errors)
+
+    def log_likelihood(self, measured: Measured) -> Graph:
+        """Terms that add up to the log density of the errors that are present.
+
+        If there is a term for each measurement, those of the missing ones mean nothing.
+        """
+        return self.given(measured.prediction, measured.observed).log_density(measured.errors)
+
+    def measure(self, prediction: Graph) -> Graph:
+        """A random set of measurements: the prediction minus an error."""
+        return prediction - self.draw(prediction.shape)
+
+    def draw(self, shape: Graph) -> Graph:
+        """Random errors, of a law that depends on no value."""
+        raise NotImplementedError
+
+    def bounds(
+        self, probability: float, *, observed: Any = None, prediction: Any = None
+    ) -> tuple[Array, Array]:
+        """The interval that holds `probability` of prediction − measurement, at each sensor alone.
+
+        Parameters
+        ----------
+        probability : float
+            For `ErrorSidak` with N independent measurements, that is φ^(1/N).
+        observed, prediction : array_like, optional
+            Needed where a source depends on them. `prediction` defaults to `observed`.
+        """
+        if not self.smallest_level < 1 - probability < 1:
+            raise ValueError(f"probability must be between 0 and 1, not {probability}.")
+        if observed is None and prediction is None:
+            observed = np.ones(self.shape())  # type: ignore[arg-type]
+        measured = as_measurements(prediction if observed is None else observed)
+        predicted = measured if prediction is None else as_floats(prediction, "prediction")
+        if predicted.shape != measured.shape:
+            raise ValueError(f"prediction has shape {predicted.shape}, not {measured.shape}.")
+        self.check_fits(measured.shape)
+        self.check_values(measured)
+        law = self.given(pt.constant(predicted.astype(float)), pt.constant(measured))
+        ends = evaluate(*law.interval(pt.constant(1 - probability, dtype="float64")))
+        lower, upper = (np.where(np.isnan(measured), np.nan, end)[()] for end in ends)
+        return lower, upper
 
     @abstractmethod
     def shape(self) -> tuple[int | None, ...]:
@@ -66,14 +149,17 @@ class Errors(ABC):
             )
         return own
 
-    def check(self) -> None:  # noqa: B027
-        """Raise if the present values of the parameters are not valid."""
+    def check(self, as_source: bool = False) -> None:  # noqa: B027
+        """Raise if the parameters' present values are not valid. A source may have no width."""
 
     def check_values(self, observed: Array) -> None:  # noqa: B027
         """Raise if there is no law for measurements of these values."""
 
     def require_cdf(self) -> None:  # noqa: B027
         """Raise if there are no p-values."""
+
+    def require_density(self) -> None:  # noqa: B027
+        """Raise if there is no exact joint density."""
 
     def check_fits(self, shape: Shape) -> None:
         """Raise unless the law is valid, with one distribution for each of these measurements."""
@@ -143,9 +229,23 @@ class ErrorLaw(Errors):
         lower, upper = self.interval(level)
         return pt.maximum(self.shortfall(lower), self.shortfall(upper)) + self.slack
 
-    @abstractmethod
-    def draw(self, shape: Graph) -> Graph:
-        """Random errors."""
+    def normal_score(self, error: Graph) -> Graph:
+        """The standard normal value that has the error's p-value and side."""
+        if self.has_normal_scores:
+            return self.standardised(error)
+        surprise = self.surprise(self.extremeness(error))
+        size = Computed(_size_of_score, [surprise.type.shape])(surprise)
+        return pt.sign(self.standardised(error)) * size
+
+    def standard_form(self) -> tuple["ErrorLaw", Graph, Graph]:
+        """A law, a shift and a scale, such that the error is shift + scale × a draw of the law."""
+        return self, pt.constant(np.float64(0)), pt.constant(np.float64(1))
+
+
+def _size_of_score(surprise: Array) -> tuple[Array]:
+    from scipy.special import ndtri_exp
+
+    return (-ndtri_exp(-surprise.clip(0) - np.log(2)),)
 
 
 class NormalScores(ErrorLaw):
@@ -179,11 +279,11 @@ class Gaussian(NormalScores):
     def shape(self) -> tuple[int | None, ...]:
         return known_shape(self.sigma if len(self.inputs) == 1 else self.sigma + self.centre())
 
-    def check(self) -> None:
+    def check(self, as_source: bool = False) -> None:
         if not is_data(*self.inputs):
             return
         sigma, *mean = evaluate(*self.inputs)
-        if (bad := sigma[~(np.isfinite(sigma) & (sigma > 0))]).size:
+        if (bad := sigma[~(np.isfinite(sigma) & ((sigma > 0) | (as_source & (sigma == 0))))]).size:
             raise ValueError(
                 f"The errors' standard deviation (sigma) must be positive and finite, not {bad[0]}."
             )
@@ -211,4 +311,77 @@ class Gaussian(NormalScores):
         return pt.sqr(pt.erfcinv(level))
 
     def draw(self, shape: Graph) -> Graph:
-        return pm.Normal.dist(self.centre(), self.sigma, size=shape)
+        return self.centre() + self.sigma * pm.Normal.dist(size=shape)
+
+    def standard_form(self) -> tuple[ErrorLaw, Graph, Graph]:
+        return standard_normal(), self.centre(), self.sigma
+
+
+def standard_normal() -> Gaussian:
+    return Gaussian(pt.constant(np.float64(1)))
+
+
+class Scaled(ErrorLaw):
+    """shift + scale × a draw of a `standard` law. A negative scale mirrors it."""
+
+    def __init__(self, standard: ErrorLaw, shift: Graph, scale: Graph) -> None:
+        self.standard = standard
+        self.inputs = (shift, scale, *standard.inputs)
+        self.has_normal_scores, self.one_family = standard.has_normal_scores, standard.one_family
+        self.smallest_level = standard.smallest_level
+
+    def bind(self, inputs: Sequence[Graph]) -> Self:
+        law = super().bind(inputs)
+        law.standard = self.standard.bind(inputs[2:])
+        return law
+
+    def standard_form(self) -> tuple[ErrorLaw, Graph, Graph]:
+        return self.standard, self.inputs[0], self.inputs[1]
+
+    def _inner(self, error: Graph) -> Graph:
+        return (error - self.inputs[0]) * (1 / self.inputs[1])
+
+    def _outer(self, inner: Graph) -> Graph:
+        return self.inputs[0] + self.inputs[1] * inner
+
+    def shape(self) -> tuple[int | None, ...]:
+        return known_shape(self._outer(pt.zeros([n or 1 for n in self.standard.shape()])))
+
+    def check(self, as_source: bool = False) -> None:
+        self.standard.check()
+        if is_data(*self.inputs[:2]) and not np.isfinite(evaluate(self._outer(1.0))[0]).all():
+            raise ValueError("The parameters of errors must be finite.")
+
+    def require_cdf(self) -> None:
+        self.standard.require_cdf()
+
+    def centre(self) -> Graph:
+        return self._outer(self.standard.centre())
+
+    def standardised(self, error: Graph) -> Graph:
+        return self.standard.standardised(self._inner(error)) * pt.sign(self.inputs[1])
+
+    def reach(self, level: Graph) -> Graph:
+        return self.standard.reach(level)
+
+    def extremeness(self, error: Graph) -> Graph:
+        return self.standard.extremeness(self._inner(error))
+
+    def surprise(self, extremeness: Graph) -> Graph:
+        return self.standard.surprise(extremeness)
+
+    def log_density(self, error: Graph) -> Graph:
+        return self.standard.log_density(self._inner(error)) - pt.log(pt.abs(self.inputs[1]))
+
+    def shortfall(self, error: Graph) -> Graph:
+        return self.standard.shortfall(self._inner(error))
+
+    def interval(self, level: Graph) -> tuple[Graph, Graph]:
+        ends = [self._outer(end) for end in self.standard.interval(level)]
+        return pt.minimum(*ends), pt.maximum(*ends)
+
+    def edge_shortfall(self, level: Graph) -> Graph:
+        return self.standard.edge_shortfall(level)
+
+    def draw(self, shape: Graph) -> Graph:
+        return self._outer(self.standard.draw(shape))

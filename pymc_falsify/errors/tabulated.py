@@ -1,10 +1,12 @@
-"""Tabulated laws of F + v V, for fixed errors F and V and any value v.
+"""Tabulated laws of F + Σ v V, for fixed errors F and V and any factors v.
 
-v is the measured or predicted value of which V is a fraction. Rescaled, the sum has one shape
-parameter, V's signed share of the width. Shapes are computed on a grid of shares, each when it is
-first needed, and interpolated in between. So a result never depends on what was asked before.
+A factor is, for example, the measured or predicted value of which V is a fraction. Rescaled, the
+sum has one shape parameter for each V: its signed share of the width so far. Shapes are computed
+on a grid of shares, each when it is first needed, and interpolated in between. So a result never
+depends on what was asked before, and new measurements find most of their shapes ready.
 """
 
+from collections.abc import Sequence
 from threading import Lock
 
 import numpy as np
@@ -13,68 +15,87 @@ from pymc_falsify.errors import convolution
 from pymc_falsify.errors.convolution import LAST_SCORE, MEDIAN, SCORES
 from pymc_falsify.graph.contracts import Array
 
-#: Grid steps between a share of 0 and of ±1.
-N_SHARES = 256
-_EVEN = np.linspace(-1, 1, 2 * N_SHARES + 1)
-#: Densest where one part is tiny: it then still decides the tail of a bounded other part.
-SHARES = _EVEN**3 / (np.abs(_EVEN) ** 3 + (1 - np.abs(_EVEN)) ** 3)
 STEP = SCORES[1] - SCORES[0]
 #: Rows are padded to a power of two, so that bisection needs no bounds check.
 ROW = 1024
 
 
-class Table:
-    """`fixed` and `varying` hold quantiles, with the sensors' shape before the last axis."""
+def _shares(steps: int, crowding: int) -> Array:
+    """Densest where one part is tiny: it then still decides the tail of a bounded other part."""
+    even = np.linspace(-1, 1, 2 * steps + 1)
+    size = np.abs(even) ** crowding
+    return np.sign(even) * size / (size + (1 - np.abs(even)) ** crowding)
 
-    def __init__(self, fixed: Array, varying: Array, shortest: bool) -> None:
-        parts = np.stack(np.broadcast_arrays(fixed, varying))
-        self._medians = parts[..., MEDIAN]
-        self._widths = np.apply_along_axis(convolution.width, -1, parts)
-        self._varies = bool(self._widths[1].any())
+
+#: The grid for one factor, and the coarser one along each of several.
+FINE_SHARES, COARSE_SHARES = _shares(256, 3), _shares(64, 2)
+
+
+class Table:
+    """`parts` holds the quantiles of F and of each V, with the sensors' shape before the last."""
+
+    def __init__(self, parts: Sequence[Array], shortest: bool) -> None:
+        stacked = np.stack(np.broadcast_arrays(*parts))
+        self._medians = stacked[..., MEDIAN]
+        self._widths = np.apply_along_axis(convolution.width, -1, stacked)
         units = np.where(self._widths > 0, self._widths, 1)[..., None]
-        self._parts = ((parts - self._medians[..., None]) / units).reshape(2, -1, len(SCORES))
+        standard = (stacked - self._medians[..., None]) / units
+        standard = standard.reshape(len(parts), -1, len(SCORES)).swapaxes(0, 1)
         # Sensors whose parts differ only in location and scale share their rows.
-        outlines = np.arcsinh(self._parts[..., np.abs(SCORES) < 5]).round(7) + 0.0
-        first: dict[bytes, int] = {}
-        alike = [first.setdefault(o.tobytes(), i) for i, o in enumerate(outlines.swapaxes(0, 1))]
-        self._sensor = np.reshape(alike, parts.shape[1:-1])
+        outlines = np.arcsinh(standard[..., np.abs(SCORES) < 5]).round(7) + 0.0
+        kinds: dict[bytes, int] = {}
+        alike = [kinds.setdefault(outline.tobytes(), len(kinds)) for outline in outlines]
+        self._kind = np.reshape(alike, stacked.shape[1:-1])
+        self._parts = standard[np.unique(alike, return_index=True)[1]]
         self._shortest = shortest
-        self._slots = np.full((len(alike), len(SHARES)), -1)
+        # On the coarse grid, widths add as squares, which leaves little to interpolate.
+        self._shares, self._norm = (FINE_SHARES, 1) if len(parts) <= 2 else (COARSE_SHARES, 2)
+        #: Each shape's row, counted from 1.
+        self._slots = np.zeros((len(kinds), *[len(self._shares)] * (len(parts) - 1)), np.int32)
         # For each shape: the errors at each score's p-value, the quantiles, and their log density.
         self._rows = np.empty((3, 0, ROW))
         self._filled = 0
+        self._sums: dict[tuple[int, ...], tuple[Array, float]] = {}
         self._lock = Lock()
 
-    def score(self, error: Array, value: Array) -> Array:
+    def score(self, error: Array, shift: Array, factors: Sequence[Array]) -> Array:
         """The normal score that has the error's p-value."""
-        return _Laws(self, value).score(error, 0)
+        return _Laws(self, shift, factors).score(error, 0)
 
-    def error(self, score: Array, value: Array) -> Array:
+    def error(self, score: Array, shift: Array, factors: Sequence[Array]) -> Array:
         """The inverse of `score`."""
-        laws = _Laws(self, value)
+        laws = _Laws(self, shift, factors)
         return laws.location + laws.scale * laws.read(0, score)
 
-    def shortfall(self, error: Array, value: Array) -> Array:
+    def shortfall(self, error: Array, shift: Array, factors: Sequence[Array]) -> Array:
         """How far the log density is below its peak."""
-        laws = _Laws(self, value)
+        laws = _Laws(self, shift, factors)
         return laws.blend(2, ROW - 1) - laws.log_density(error)
 
-    def log_density(self, error: Array, value: Array) -> Array:
-        laws = _Laws(self, value)
+    def log_density(self, error: Array, shift: Array, factors: Sequence[Array]) -> Array:
+        laws = _Laws(self, shift, factors)
         return laws.log_density(error) - np.log(laws.scale)
 
-    def _starts(self, step: Array) -> Array:
-        """Where the row begins for each sensor at this step of `SHARES`."""
-        index = self._sensor * len(SHARES) + step
+    def _starts(self, index: Array) -> Array:
+        """Where the row begins for each flat index into the slots."""
         with self._lock:
-            for absent in np.unique(index[self._slots.take(index) < 0]):
-                self._compute(*divmod(absent, len(SHARES)))
-            return self._slots.take(index) * ROW
+            for absent in np.unique(index[self._slots.take(index) == 0]):
+                self._compute(np.unravel_index(absent, self._slots.shape))
+            return (self._slots.take(index) - 1).astype(np.intp) * ROW
 
-    def _compute(self, sensor: int, step: int) -> None:
-        share = SHARES[step]
-        fixed, varying = self._parts[:, sensor]
-        total = convolution.add((1 - abs(share)) * fixed, convolution.scaled(varying, share))
+    def _sum(self, kind: int, *steps: int) -> tuple[Array, float]:
+        """The quantiles of the first parts at these shares, and the norm of their widths."""
+        if not steps:
+            return self._parts[kind, 0], 1.0
+        if (before := (kind, *steps[:-1])) not in self._sums:
+            self._sums[before] = self._sum(*before)
+        (earlier, norm), share = self._sums[before], self._shares[steps[-1]]
+        part = convolution.scaled(self._parts[kind, len(steps)], share)
+        total = convolution.add((1 - abs(share)) * earlier, part)
+        return total, float(np.linalg.norm([(1 - abs(share)) * norm, share], self._norm))
+
+    def _compute(self, slot: tuple[np.intp, ...]) -> None:
+        total = np.divide(*self._sum(*map(int, slot)))
         quantiles = ends = convolution.strictly_increasing(total)
         if self._shortest:
             ends = convolution.strictly_increasing(convolution.shortest_intervals(total))
@@ -84,24 +105,32 @@ class Table:
         row = self._rows[:, self._filled]
         row[:, : len(SCORES)] = ends, quantiles, density
         row[:, len(SCORES) :] = [[1e300], [1e300], [density[np.abs(SCORES) < 6].max()]]
-        self._slots[sensor, step] = self._filled
         self._filled += 1
+        self._slots[slot] = self._filled
 
 
 class _Laws:
-    """A table's laws at given values."""
+    """A table's laws at given factors."""
 
-    def __init__(self, table: Table, value: Array) -> None:
-        value = value if table._varies else np.zeros(())
-        self.location = table._medians[0] + value * table._medians[1]
-        self.scale = table._widths[0] + np.abs(value) * table._widths[1]
-        share = np.nan_to_num(value * table._widths[1] / self.scale)
-        position = np.interp(share, SHARES, np.arange(len(SHARES)))
-        step = position.astype(np.intp)
-        self.weight = position - step
-        self.below = table._starts(step)
-        between = self.weight > 0
-        self.to_above = table._starts(step + between) - self.below if between.any() else None
+    def __init__(self, table: Table, shift: Array, factors: Sequence[Array]) -> None:
+        self.location, total = table._medians[0] + shift, table._widths[0]
+        self.scale, shares = total, table._shares
+        # The grid's shapes around each law, and the weights between them along each axis.
+        corners, self.weights = [table._kind], []
+        for factor, median, unit in zip(
+            factors, table._medians[1:], table._widths[1:], strict=True
+        ):
+            self.location, width = self.location + factor * median, factor * unit
+            total = total + np.abs(width)
+            self.scale = total if table._norm == 1 else np.hypot(self.scale, width)
+            position = np.interp(np.nan_to_num(width / total), shares, np.arange(len(shares)))
+            step = position.astype(np.intp)
+            corners = [corner * len(shares) + step for corner in corners]
+            if (between := position > step).any():
+                corners += [corner + between for corner in corners]
+                self.weights.append(position - step)
+        self.below, *others = (table._starts(np.asarray(corner)) for corner in corners)
+        self.offsets = [start - self.below for start in others]
         self.rows = table._rows.reshape(3, -1)
 
     def blend(self, kind: int, column: Array | int) -> Array:
@@ -109,10 +138,11 @@ class _Laws:
 
     def _at(self, rows: Array, index: Array) -> Array:
         # Every index is in range, and "clip" is the mode that does not pause to check.
-        below = rows.take(index, mode="clip")
-        if self.to_above is None:
-            return below
-        return below + self.weight * (rows.take(index + self.to_above, mode="clip") - below)
+        values = [rows.take(i, mode="clip") for i in (index, *(index + o for o in self.offsets))]
+        for weight in self.weights:
+            pairs = zip(values[::2], values[1::2], strict=True)
+            values = [below + weight * (above - below) for below, above in pairs]
+        return values[0]
 
     def read(self, kind: int, score: Array) -> Array:
         position = (np.clip(score, -LAST_SCORE, LAST_SCORE) + LAST_SCORE) / STEP

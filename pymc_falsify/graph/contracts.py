@@ -69,7 +69,7 @@ class Rule(Protocol):
         """The same rule over other `inputs`."""
 
     def misfit(self, prediction: TensorVariable, observed: TensorVariable) -> TensorVariable:
-        """The vector of residuals in units of their errors, for least squares."""
+        """The vector of whitened residuals in units of their errors, for least squares."""
 
     def identity(self, observed: Array) -> dict[str, str]:
         """What two evidences must share to be comparable, in words that can be stored."""
@@ -202,6 +202,10 @@ class ForwardOp(Op):
     def keep_runs_in(self, database: Database, index: int) -> AbstractContextManager[None]:
         """Check and take in a checkpoint's `index`th table of runs, and keep it up to date."""
         raise NotImplementedError
+
+    def input_at_outputs(self, *shared: Array) -> Array | None:
+        """The input signal as `(output time, channel)`, from the shared inputs, if there is one."""
+        return None
 
     def explain_unfinished(self) -> str:
         """A sentence on why runs were not finished, and what the user can do."""

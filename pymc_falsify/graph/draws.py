@@ -68,6 +68,10 @@ def evaluate_draws(
     return arrays[: len(outputs)]
 
 
+def is_stochastic(expression: TensorVariable) -> bool:
+    return any(isinstance(node.op, SimulatorRV) for node in applys_between([], [expression]))
+
+
 def _is_parameter(variable: Variable) -> bool:
     """A named random variable, or the named input that stands for one."""
     if variable.owner is not None:

@@ -6,10 +6,11 @@ from typing import Any
 import numpy as np
 import pytensor.tensor as pt
 from pytensor.compile.mode import optdb
+from pytensor.gradient import grad
 from pytensor.graph.basic import Apply, Variable
 from pytensor.graph.fg import FunctionGraph
 from pytensor.graph.op import Op
-from pytensor.graph.replace import _vectorize_node
+from pytensor.graph.replace import _vectorize_node, graph_replace
 from pytensor.graph.rewriting.basic import dfs_rewriter, node_rewriter
 from pytensor.tensor.variable import TensorVariable
 
@@ -19,7 +20,8 @@ from pymc_falsify.graph.contracts import Array, TermMarker, call_python_from_num
 class Computed(Op):
     """A NumPy function that returns float arrays, and carries its inputs' leading axes through.
 
-    `graph`, if given, builds the same single output from PyTensor's own Ops. Compilers get that.
+    `graph`, if given, builds the same single output from PyTensor's own Ops. Compilers and
+    gradients get that.
     """
 
     def __init__(
@@ -49,6 +51,14 @@ class Computed(Op):
         for cell, value in zip(outputs, results, strict=True):
             # Copied, because the function may remember it and compiled code works in place.
             cell[0] = np.array(value, dtype=float, order="C")
+
+    def pullback(self, inputs: list[Any], outputs: list[Any], cotangents: list[Any]) -> list[Any]:
+        if self.graph is None:
+            return super().pullback(inputs, outputs, cotangents)
+        slots = [value.type() for value in inputs]
+        known = {self.graph(*slots): cotangents[0]}
+        gradients = grad(None, slots, known_grads=known, disconnected_inputs="ignore")
+        return graph_replace(gradients, dict(zip(slots, inputs, strict=True)), strict=False)
 
 
 @_vectorize_node.register(Computed)

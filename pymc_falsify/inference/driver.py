@@ -81,7 +81,9 @@ def drive(engine: Engine, after_step: Callable[[], None] = lambda: None) -> None
 
 
 def answer_record(engine: Engine, answer: Answer) -> results.Record:
-    return _record(engine, "survives", answer.method, answer.estimate)
+    record = _record(engine, "survives", answer.method, answer.estimate)
+    report.check_residuals(record, engine.target, answer.draws, record.solver_accuracy)
+    return record
 
 
 def _without_posterior(engine: Engine, verdict: results.Verdict, message: str) -> xr.DataTree:
@@ -92,6 +94,8 @@ def _without_posterior(engine: Engine, verdict: results.Verdict, message: str) -
     estimate = (-np.inf, 0.0) if falsified else (np.nan, np.nan)
     record = _record(engine, verdict, "search", estimate if falsified else None)
     record.message = f"{message} {closest}" if falsified else message
+    if falsified:
+        report.check_residuals(record, engine.target, state.closest, record.solver_accuracy)
     return results.build(record, [results.ChainStats(*estimate, state.tally.n_simulations)], groups)
 
 

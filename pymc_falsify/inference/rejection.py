@@ -81,6 +81,8 @@ def sample_rejection(
                 target, harvest.closest.points, lab.tally.accuracy
             )
     stats = harvest.sums.conclude(record, len(harvest.accepted))
+    models = harvest.accepted if len(harvest.accepted) else harvest.closest
+    report.check_residuals(record, target, models, record.solver_accuracy)
     return results.build(record, [stats], groups)
 
 

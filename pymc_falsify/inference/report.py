@@ -8,6 +8,8 @@ import pymc as pm
 import xarray as xr
 
 from pymc_falsify import results
+from pymc_falsify.checks.fitted import model_fits
+from pymc_falsify.checks.statistics import check_all
 from pymc_falsify.graph.batching import evaluate
 from pymc_falsify.graph.contracts import Array
 from pymc_falsify.graph.draws import evaluate_draws, labelled
@@ -30,6 +32,18 @@ def new_record(
         n_unfinished=tally.n_unfinished,
         solver_accuracy=tally.accuracy,
     )
+
+
+def check_residuals(
+    record: results.Record, target: Target, models: Particles | None, accuracy: float
+) -> None:
+    """Store the checks of the draws, or of the closest models, for `compare` to show."""
+    if models is None or not len(models):
+        return
+    if target.costly:
+        target.remember(models.distinct(), accuracy)
+    fits = model_fits(target.space.model, target.space.named(models.points), accuracy)
+    record.residual_checks = check_all(fits, record.verdict == "survives")
 
 
 def posterior_groups(

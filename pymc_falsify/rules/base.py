@@ -33,10 +33,11 @@ class Falsifier(Scorer):
 
     Parameters
     ----------
-    errors : float, array_like, distribution or combined errors
+    errors : float, array_like, distribution, combined errors or callable
         The law of prediction − measurement: a Gaussian standard deviation, an unnamed PyMC
-        distribution such as `pm.Laplace.dist(0, 0.1)`, or the result of `combine_errors`. It
-        broadcasts to the measurements, and may hold `pm.Data` but no free variable.
+        distribution such as `pm.Laplace.dist(0, 0.1)` or `pm.MvNormal.dist(cov=...)`, the result
+        of `autoregressive` or `combine_errors`, or a function from the prediction to one of those.
+        It broadcasts to the measurements, and may hold `pm.Data` but no free variable.
     phi : float
         The target probability of keeping the true model, between 0 and 1.
 
@@ -82,7 +83,7 @@ class Falsifier(Scorer):
 
     def limits(self, residuals: Residuals) -> tuple[Graph, Graph]:
         """The graphs behind `bounds`. By default, the Šidák interval of each error."""
-        return residuals.law.interval(self.sidak_level(residuals))
+        return residuals.interval(self.sidak_level(residuals))
 
     def outside(self, residuals: Residuals) -> tuple[Graph, Graph]:
         """Whether each residual is below its `limits`, and whether it is above them."""
@@ -187,10 +188,16 @@ class Falsifier(Scorer):
         levels = pt.constant(np.reshape([0.05, 0.6, 1e-4], (3,) + (1,) * observed.ndim))
         # The second prediction tells a fraction of the predicted value from one of the measured.
         laws = [self.errors.given(measured * factor, measured) for factor in (1.0, 1.5)]
+        graphs = [end for law in laws for end in law.interval(levels)]
+        if self.errors.correlated:
+            # What whitening makes of some uneven residuals tells one correlation from another.
+            probe = laws[0].centre() + (graphs[1] - graphs[0])[1] * (2 + np.cos(observed))
+            residuals = Residuals(self.errors, measured + probe, measured)
+            graphs.append(residuals.spread(residuals.standardised))
         ends = np.stack(
             [
                 np.broadcast_to(end, (3, *observed.shape))[:, ~np.isnan(observed)]
-                for end in evaluate(*(end for law in laws for end in law.interval(levels)))
+                for end in evaluate(*graphs)
             ]
         )
         mantissa, exponent = np.frexp(ends)
@@ -199,7 +206,8 @@ class Falsifier(Scorer):
         keys = [*rounded[:2, 0], observed[~np.isnan(observed)]]
         rounded = rounded[..., np.lexsort(keys)]
         lower, upper = rounded[0, 0].min(), rounded[1, 0].max()
-        return f"95% within [{lower:.4g}, {upper:.4g}] (law {digest(rounded)[:8]})"
+        kind = ", correlated" * self.errors.correlated
+        return f"95% within [{lower:.4g}, {upper:.4g}]{kind} (law {digest(rounded)[:8]})"
 
     # NumPy in and out. Leading axes of `prediction` are models.
 
@@ -241,7 +249,8 @@ class Falsifier(Scorer):
 
         They decide the verdict of `ErrorSidak`, and of `ErrorBH`, which gives each residual the
         interval of its rank. Under the other rules they are only a yardstick for one residual.
-        They are NaN at a missing measurement.
+        Under correlated errors, a residual's limits depend on the model's other residuals. They
+        are NaN at a missing measurement.
         """
         table, measured, models = self.tabled(prediction, observed)
 

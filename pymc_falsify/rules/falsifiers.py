@@ -61,7 +61,7 @@ class ErrorBH(Falsifier):
 
     def limits(self, residuals: Residuals) -> tuple[Graph, Graph]:
         level = by_rank(residuals, np.float64(1 - self.phi) * rank_fractions(residuals.count))
-        return residuals.law.interval(residuals.spread(level))
+        return residuals.interval(residuals.spread(level))
 
     def outside(self, residuals: Residuals) -> tuple[Graph, Graph]:
         # By p-value, since finding every residual's interval would cost far more than the verdict.
@@ -166,5 +166,5 @@ class NMSE(Falsifier):
     def describe_errors(self, observed: Array) -> str:
         return "none"
 
-    def draw(self, prediction: Graph, observed: Graph) -> Graph:
+    def draw(self, prediction: Graph) -> Graph:
         return prediction.copy()

@@ -4,25 +4,31 @@ from typing import Any
 
 import numpy as np
 import pytensor.tensor as pt
+from pytensor.gradient import disconnected_grad
 
-from pymc_falsify.errors.distributions import Distribution, is_constant
-from pymc_falsify.errors.laws import Graph
+from pymc_falsify.errors.distributions import is_constant
+from pymc_falsify.errors.laws import Graph, Measured
 from pymc_falsify.graph.batching import BatchFunction, evaluate
 from pymc_falsify.graph.contracts import Array
 from pymc_falsify.graph.inputs import is_data
 from pymc_falsify.rules.residuals import Residuals
 from pymc_falsify.rules.term import Scorer
 
+#: A missing measurement keeps its place among the pointwise terms, so that they keep their labels.
+#: `az.loo` refuses a term that is the same in every draw, so this one varies, by less than this.
+FILLER = 1e-10
+
 
 class Likelihood(Scorer):
     """The normalised density of the errors, whose posterior and evidence are the Bayesian ones.
 
-    This is the kernel k_L of Dasgupta and Johnson, Eq. 14, with its normaliser. It is elementwise
-    and has a gradient, so NUTS and `az.loo` work. Missing measurements are left out of it.
+    This is the kernel k_L of Dasgupta and Johnson, Eq. 14, with its normaliser. It has a gradient,
+    and a term for each independent measurement, so NUTS and `az.loo` work.
+    Missing measurements add nothing to it.
 
     Parameters
     ----------
-    errors : float, array_like, tensor, distribution or combined errors
+    errors : float, array_like, tensor, distribution, combined errors or callable
         The law of prediction − measurement, as for `Falsifier`. It may depend on free variables.
     """
 
@@ -30,28 +36,36 @@ class Likelihood(Scorer):
     setting_name = "none"
     setting = float("nan")
 
+    def __init__(self, errors: Any) -> None:
+        super().__init__(errors)
+        self.errors.require_density()
+
     def log_term(self, prediction: Graph, observed: Graph) -> Graph:
-        law = self.errors.given(prediction, observed)
-        error = prediction - observed
-        missing = pt.isnan(observed)
-        complete = is_constant(observed) and not evaluate(missing)[0].any()
-        if not complete:
+        error, present = prediction - observed, None
+        if not is_constant(observed) or np.isnan(evaluate(observed)[0]).any():
             # A NaN would reach the gradient even through a switch that discards it.
-            law = self.errors.given(prediction, pt.switch(missing, 1, observed))
-            error = pt.switch(missing, 1, error)
-        density = law.log_density(error)
-        # Some densities are constant, or NaN, at an error that is not finite.
-        density = pt.switch((pt.abs(error) < np.inf) & (density > -np.inf), density, -np.inf)
-        if is_constant(observed):
-            # Left out, as az.loo refuses a point whose log likelihood is the same in every draw.
-            return density if complete else Residuals(law, prediction, observed).select(density)
-        return pt.switch(missing, 0, density)
+            present = ~pt.isnan(observed)
+            error, observed = (pt.switch(present, values, 1) for values in (error, observed))
+        density = self.errors.log_likelihood(Measured(prediction, observed, error, present))
+        possible = density > -np.inf
+        if not self.errors.correlated:
+            # Some densities are constant at an error that is not finite.
+            possible &= pt.abs(error) < np.inf
+        density = pt.switch(possible, density, -np.inf)
+        if present is None or density.ndim < observed.ndim:
+            return density
+        total = disconnected_grad(pt.switch(present, density, 0).sum())
+        filler = pt.switch(pt.isinf(total), 0, 1000 * total % 1 - 0.5) * FILLER
+        return pt.switch(present, density, filler / present.size**0.5)
 
     def misfit(self, prediction: Graph, observed: Graph) -> Graph:
-        """The vector of standardised residuals, or of plain ones for a law without quantiles."""
+        """The whitened residuals, which are standardised if the law has fixed quantiles."""
         residuals = Residuals(self.errors, prediction, observed)
-        if isinstance(self.errors, Distribution) and not self.errors.has_quantiles():
-            return residuals.values
+        standard, shift, scale = residuals.law.standard_form()
+        try:
+            standard.require_cdf()
+        except TypeError:
+            return residuals.select((residuals.spread(residuals.whitened) - shift) / scale)
         return residuals.standardised
 
     def identity(self, observed: Array) -> dict[str, str]:

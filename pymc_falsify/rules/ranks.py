@@ -52,7 +52,7 @@ def largest_by_rank(residuals: Residuals) -> Graph:
         return largest(law.bind(inputs).extremeness(errors), offsets)
 
     shortcut = partial(_largest_of_errors, law, Memo(2))
-    return Computed(shortcut, [()], graph)(residuals.values, offsets, *law.inputs)
+    return Computed(shortcut, [()], graph)(residuals.whitened, offsets, *law.inputs)
 
 
 def _largest_of_surprises(surprises: Array, offsets: Array) -> tuple[Array]:

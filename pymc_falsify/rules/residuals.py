@@ -1,12 +1,13 @@
 """One model's residuals, in the forms that rules are written in."""
 
+from dataclasses import replace
 from functools import cached_property
 
 import numpy as np
 import pytensor.tensor as pt
 
 from pymc_falsify.errors.distributions import is_constant
-from pymc_falsify.errors.laws import Errors, Graph
+from pymc_falsify.errors.laws import ErrorLaw, Errors, Graph, Measured
 from pymc_falsify.graph.batching import evaluate
 from pymc_falsify.graph.contracts import Array
 
@@ -14,7 +15,8 @@ from pymc_falsify.graph.contracts import Array
 class Residuals:
     """Prediction − measurement for one model, as PyTensor graphs.
 
-    Each vector has one entry per measurement that is not missing.
+    Each vector has one entry per measurement that is not missing. Under correlated errors, all but
+    `observed` and `values` describe the whitened residuals.
 
     Attributes
     ----------
@@ -40,13 +42,11 @@ class Residuals:
         missing: Array | None = None,
         widening: Graph | None = None,
     ) -> None:
-        self.law = law.given(prediction, observed)
-        #: The law that thresholds use, since they must not depend on the model.
-        self.reference_law = law.given(observed, observed)
         self.shaped_observed = observed
         self.errors = prediction - observed
         if widening is not None:
-            self.errors = self.law.centre() + (self.errors - self.law.centre()) / widening
+            centre = law.given(prediction, observed).centre()
+            self.errors = centre + (self.errors - centre) / widening
         if missing is None and is_constant(observed):
             missing = np.isnan(evaluate(observed)[0])
         if missing is None:
@@ -57,6 +57,27 @@ class Residuals:
             self.present = pt.constant(~missing)
             self._index = np.flatnonzero(~missing) if missing.any() else None
             self.count = pt.constant(np.count_nonzero(~missing), dtype="int64")
+        self._stated = law
+        present = None if self._index is None else self.present
+        self.measured = Measured(prediction, observed, self.errors, present)
+        self._whitened = law.whiten(self.measured)
+        #: The law of each whitened residual.
+        self.law = self._whitened.law
+
+    @cached_property
+    def reference_law(self) -> ErrorLaw:
+        """The law that thresholds use, since they must not depend on the model."""
+        observed = self.shaped_observed
+        return self._stated.whiten(replace(self.measured, prediction=observed)).law
+
+    def interval(self, level: Graph) -> tuple[Graph, Graph]:
+        """Where each residual's p-value would be `level`, with the others as they are."""
+        lower, upper = self.law.interval(level)
+        whitened = self._whitened
+        if whitened.slope is None:
+            return lower, upper
+        lower, upper = ((end - whitened.errors) / whitened.slope for end in (lower, upper))
+        return self.errors + lower, self.errors + upper
 
     def select(self, values: Graph) -> Graph:
         """The vector of those `values`, shaped like the measurements, that were measured."""
@@ -84,14 +105,18 @@ class Residuals:
         return self.select(self.errors)
 
     @cached_property
+    def whitened(self) -> Graph:
+        return self.values if self._whitened.slope is None else self.select(self._whitened.errors)
+
+    @cached_property
     def standardised(self) -> Graph:
-        return self.select(self.law.standardised(self.errors))
+        return self.select(self.law.standardised(self._whitened.errors))
 
     @cached_property
     def extremeness(self) -> Graph:
         if self.law.has_normal_scores:
             return pt.sqr(self.standardised)
-        return self.select(self.law.extremeness(self.errors))
+        return self.select(self.law.extremeness(self._whitened.errors))
 
     @cached_property
     def log_p(self) -> Graph:
@@ -100,13 +125,13 @@ class Residuals:
     @cached_property
     def smallest_log_p(self) -> Graph:
         """`log_p.min()`, without evaluating every tail."""
-        extremes = self.law.extremes(self.values)
+        extremes = self.law.extremes(self.whitened)
         scores = self.extremeness if extremes is None else self.law.extremeness(extremes)
         return -self.law.surprise(scores.max())
 
     @cached_property
     def shortfall(self) -> Graph:
-        return self.select(self.law.shortfall(self.errors))
+        return self.select(self.law.shortfall(self._whitened.errors))
 
     @cached_property
     def log_density_ratio(self) -> Graph:

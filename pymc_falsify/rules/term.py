@@ -5,10 +5,12 @@ from collections.abc import Callable, Hashable, Sequence
 from copy import copy
 from typing import Any, Self
 
+import numpy as np
 import pytensor.tensor as pt
 from pytensor.graph.basic import Variable
 from pytensor.graph.traversal import ancestors, graph_inputs
 
+from pymc_falsify.errors.api import as_law
 from pymc_falsify.errors.arrays import (
     is_reordering,
     labels_of,
@@ -16,9 +18,8 @@ from pymc_falsify.errors.arrays import (
     match_table,
     with_shape_of,
 )
-from pymc_falsify.errors.distributions import as_law
 from pymc_falsify.errors.laws import Graph
-from pymc_falsify.graph.batching import evaluate
+from pymc_falsify.graph.batching import BatchFunction, evaluate
 from pymc_falsify.graph.contracts import Array, mark_term
 from pymc_falsify.graph.inputs import Shape, is_data, known_shape
 from pymc_falsify.graph.memo import Memo, digest
@@ -131,12 +132,24 @@ class Scorer(ABC):
         """The log term of matched graphs."""
 
     def misfit(self, prediction: Graph, observed: Graph) -> Graph:
-        """The vector of standardised residuals, for least squares."""
+        """The vector of whitened, standardised residuals, for least squares."""
         return Residuals(self.errors, prediction, observed).standardised
 
-    def draw(self, prediction: Graph, observed: Graph) -> Graph:
+    def normal_scores(self, table: Array, measured: Array) -> Array:
+        """Each row's residuals, as values that the stated errors make independent and normal."""
+        missing = np.isnan(measured)
+
+        def build() -> BatchFunction:
+            prediction, observed = (pt.tensor(dtype="float64", shape=missing.shape) for _ in "po")
+            residuals = Residuals(self.errors, prediction, observed, missing)
+            scores = self.errors.normal_scores(residuals.measured)
+            return BatchFunction([prediction], [scores], [observed])
+
+        return self.cached("normal scores", missing, build)(table, measured)[0]
+
+    def draw(self, prediction: Graph) -> Graph:
         """A random set of measurements: the prediction minus an error."""
-        return prediction - self.errors.given(prediction, observed).draw(prediction.shape)
+        return self.errors.measure(prediction)
 
 
 def _is_placeholder(value: Any) -> bool:

@@ -1,6 +1,7 @@
 """A term as an observed variable of a PyMC model."""
 
 from collections.abc import Sequence
+from traceback import walk_stack
 from typing import Any
 
 import pymc as pm
@@ -55,12 +56,12 @@ def Unfalsified(
     if dims is not None:
         dims = (dims,) if isinstance(dims, str) else tuple(dims)
         _check_dims(dims, observed)
-    variable = _random_measurements(falsifier, prediction, observed)
+    variable = _random_measurements(falsifier, prediction)
     return pm.modelcontext(None).register_rv(variable, name, observed=observed, dims=dims)
 
 
 class UnfalsifiedRV(SymbolicRandomVariable):
-    """Inputs: the prediction, the rule's inputs, then what only a draw needs.
+    """Inputs: the prediction, the rule's inputs, then the random streams of a draw.
 
     `pm.CustomDist` would do, but registers a class for each variable, which is never freed.
     """
@@ -77,7 +78,29 @@ class UnfalsifiedRV(SymbolicRandomVariable):
 
 @_logprob.register(UnfalsifiedRV)
 def _log_term(op: UnfalsifiedRV, values: Any, prediction: Graph, *rest: Graph, **_: Any) -> Graph:
+    if not op.rule.exact:
+        _refuse_pointwise_likelihood(op.rule)
     return op.rule.bind(rest[: len(op.rule.inputs)]).marked(prediction, values[0])
+
+
+def _refuse_pointwise_likelihood(rule: Scorer) -> None:
+    """Stop a user's `pm.compute_log_likelihood` of falsifiers alone, on which ArviZ would fail.
+
+    PyMC asks for it as for any log density, so only the call stack can tell. Its samplers' own
+    calls go through, since an error there would lose their draws.
+    """
+    for frame, _ in walk_stack(None):
+        if frame.f_code is pm.compute_log_likelihood.__code__ and frame.f_back is not None:
+            if frame.f_back.f_globals.get("__name__", "").startswith("pymc."):
+                return
+            model, names = pm.modelcontext(frame.f_locals["model"]), frame.f_locals["var_names"]
+            ops = [rv.owner.op for rv in model.observed_RVs if names is None or rv.name in names]
+            if all(isinstance(op, UnfalsifiedRV) and not op.rule.exact for op in ops):
+                raise TypeError(
+                    f"{type(rule).__name__} is a falsifier, which gives one verdict on all the "
+                    "measurements and no likelihood for each, so az.loo cannot use it. Rank its "
+                    "classes with pf.compare, or sample under pf.Likelihood."
+                )
 
 
 @_support_point.register(UnfalsifiedRV)
@@ -85,11 +108,11 @@ def _prediction(op: UnfalsifiedRV, variable: Graph, prediction: Graph, *rest: Gr
     return prediction
 
 
-def _random_measurements(rule: Scorer, prediction: Graph, observed: Graph) -> Graph:
-    parameters = [prediction, *rule.inputs, *[observed] * rule.errors.needs_observed]
+def _random_measurements(rule: Scorer, prediction: Graph) -> Graph:
+    parameters = [prediction, *rule.inputs]
     slots = [parameter.type() for parameter in parameters]
-    bound = rule.bind(slots[1 : 1 + len(rule.inputs)])
-    draw = bound.draw(slots[0], slots[-1 if rule.errors.needs_observed else 0])
+    bound = rule.bind(slots[1:])
+    draw = bound.draw(slots[0])
     updates = collect_default_updates(inputs=slots, outputs=[draw])
     cores = [
         f"({','.join(f'p{index}_{axis}' for axis in range(slot.ndim))})"

@@ -8,7 +8,7 @@ import pytensor.tensor as pt
 import xarray as xr
 
 from pymc_falsify import results
-from pymc_falsify.errors.combined import combine_errors
+from pymc_falsify.errors.api import combine_errors
 from pymc_falsify.graph.batching import BatchFunction
 from pymc_falsify.graph.contracts import Array
 from pymc_falsify.graph.inputs import check_prob
@@ -175,12 +175,13 @@ def _hopeful(runs: Runs, falsifier: Any) -> Runs:
     """The finished runs, less those that no one sensor's absence could save."""
     measured = runs.observed.to_numpy()
     present = ~np.isnan(measured)
-    # The error rules reject any p-value below (1 − φ)/N, and still do with one sensor fewer.
+    # The error rules reject any p-value below (1 − φ)/N, and still do with one sensor fewer. Under
+    # correlated errors, though, one bad sensor lowers the p-values of the others too.
     level = (1 - falsifier.phi) / present.sum()
     widest = ErrorSidak(falsifier.errors, (1 - level) ** present.sum())
     hopeful = np.empty(len(runs), bool)
     for rows, block in runs.blocks():
         hopeful[rows] = ~(np.isnan(block) & present).any(axis=1)
-        if type(falsifier) in (ErrorSidak, ErrorBH):
+        if type(falsifier) in (ErrorSidak, ErrorBH) and not falsifier.errors.correlated:
             hopeful[rows] &= np.logical_or(*widest.diagnose(block, measured)[2:]).sum(axis=1) <= 1
     return runs if hopeful.all() else Runs(runs.frame.iloc[hopeful], runs.columns, runs.observed)

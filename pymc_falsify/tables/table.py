@@ -10,6 +10,8 @@ import xarray as xr
 
 from pymc_falsify import results
 from pymc_falsify.accumulator import WeightSums
+from pymc_falsify.checks.fitted import Fit, n_models
+from pymc_falsify.checks.statistics import check_all
 from pymc_falsify.graph.batching import BatchFunction
 from pymc_falsify.graph.contracts import Array
 from pymc_falsify.misses import N_REPORTED, describe_misses
@@ -124,6 +126,9 @@ def falsify(
     verdicts = {"survives": survives, "failed": scan.failed, "weight": weight}
     groups["runs"] = _runs({**verdicts, "discrepancy": scan.discrepancy}, values, labels)
     groups["sensors"] = _sensors(runs, falsifier, scan, best[:1])
+    if fit := _fit(runs, falsifier, scan, values.shape[1]):
+        record.residual_checks = check_all({TERM: fit}, survives.any())
+        groups["sensors"]["score"] = "sensor", fit.residuals
     groups["observed_data"] = groups["sensors"][["observed"]].rename(observed=TERM)
     result = results.build(record, [stats], groups)
     result.attrs["summary"] = record.message
@@ -180,6 +185,14 @@ def _scan(runs: Runs, falsifier: Any) -> _Scan:
             sensors["alone"] += _count(missed[_count(missed, axis=1) == 1], axis=0)
     scan.discrepancy[scan.failed] = np.nan
     return scan
+
+
+def _fit(runs: Runs, falsifier: Any, scan: _Scan, n_parameters: int) -> Fit | None:
+    """The residuals to check, from the runs that fit best."""
+    measured = runs.observed.to_numpy()
+    count = min(n_models(len(measured), n_parameters), len(runs))
+    rows = np.sort(np.argpartition(scan.discrepancy, count - 1)[:count])
+    return Fit.of(falsifier, runs.take(rows), measured, n_parameters)
 
 
 def _count(flags: Array, axis: int) -> Array:

@@ -165,7 +165,7 @@ def test_predictive_draws_add_the_model_error():
     with pm.Model():
         y = pf.Unfalsified("y", [100, -200], pf.ErrorSidak(errors), observed=[115, np.nan])
     draws = pm.draw(y, 1000, random_seed=0, mode="FAST_COMPILE")
-    spread = np.array([3.11, 5.77])
+    spread = np.array([3.11, 6.21])
     assert (np.abs(draws.mean(axis=0) - [115, -230]) < 4 * spread / np.sqrt(1000)).all()
     np.testing.assert_allclose(draws.std(axis=0), spread, rtol=0.08)
 

@@ -150,7 +150,7 @@ def test_identity_tells_rules_kernels_and_settings_apart():
         (lambda: pm.Normal, "unnamed PyMC distribution"),
         (lambda: stats.norm(), "unnamed PyMC distribution"),
         (lambda: pm.Poisson.dist(3), "discrete"),
-        (lambda: pm.MvNormal.dist(np.zeros(2), np.eye(2)), "multivariate"),
+        (lambda: pm.Dirichlet.dist(np.ones(2)), "multivariate"),
         (lambda: pm.VonMises.dist(0, 1), "log CDF"),
     ],
 )

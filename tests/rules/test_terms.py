@@ -278,10 +278,38 @@ def test_loo_scores_each_measurement_that_is_not_missing(observed):
     with pm.Model(coords={"x": X}):
         pf.Unfalsified("y", pm.Normal("k") * X, pf.Likelihood(2), observed=observed, dims="x")
         pm.compute_log_likelihood(result, progressbar=False, compile_kwargs={"mode": PYTHON})
-    expected = stats.norm(draws[..., None] * X, 2).logpdf(DATA)[..., present]
-    np.testing.assert_allclose(result.log_likelihood["y"], expected)
+    expected = stats.norm(draws[..., None] * X, 2).logpdf(DATA) * present
+    np.testing.assert_allclose(result.log_likelihood["y"], expected, atol=1e-10)
     with warnings.catch_warnings(action="ignore"):  # so few points are each influential
-        assert az.loo(result).n_data_points == present.sum()
+        pointwise = az.loo(result, pointwise=True).elpd_i
+    assert pointwise["x"].values.tolist() == X.tolist()
+    assert (np.abs(pointwise.values) > 1e-9).tolist() == present.tolist()
+
+
+def test_loo_and_its_pit_name_an_outlier_after_a_gap():
+    observed = np.array([np.nan, 0, 0.1, -0.1, 3, 0, 0.1])
+    options = {"progressbar": False, "compile_kwargs": {"mode": PYTHON}}
+    with pm.Model(coords={"t": np.arange(7)}):
+        pf.Unfalsified("y", pm.Normal("m"), pf.Likelihood(1.0), observed=observed, dims="t")
+        result = pf.sample(250, random_seed=0, progressbar=False)
+        pm.compute_log_likelihood(result, **options)
+        pm.sample_posterior_predictive(result, extend_inferencedata=True, random_seed=0, **options)
+    loo = az.loo(result, pointwise=True)
+    assert loo.elpd_i.idxmin("t") == 4 and loo.pareto_k[0] < 0.5
+    assert az.loo_pit(result)["y"].sel(t=4) > 0.98
+
+
+def test_a_falsifier_refuses_a_pointwise_likelihood_before_loo_can_fail():
+    result = az.from_dict({"posterior": {"k": np.ones((2, 10))}})
+    with model_with(pf.ErrorSidak(0.2)), pytest.raises(TypeError, match=r"falsifier.*pf\.compare"):
+        pm.compute_log_likelihood(result, progressbar=False)
+
+
+def test_draws_of_a_fraction_of_the_measurement_do_not_keep_old_data():
+    with pm.Model() as model:
+        pf.Unfalsified("y", [1.0], pf.ErrorSidak(pf.of_measured(0.05)), observed=[100.0])
+    draws = pm.draw(pm.observe(model, {"y": [1.0]})["y"], 1000, random_seed=0, mode=PYTHON)
+    assert draws.std() == pytest.approx(0.05, rel=0.1)
 
 
 def test_two_terms_on_one_prediction_keep_their_own_rules():

@@ -102,6 +102,11 @@ class Solve(_NativeOp, ForwardOp):
     ) -> Any:
         return self.make_py_thunk(node, storage_map, compute_map, no_recycling, debug=True)
 
+    def input_at_outputs(self, *shared: Array) -> Array | None:
+        times, pieces, (start, dt, *_) = shared
+        samples = np.rint((times - start) / dt).astype(int).clip(0, len(pieces) - 1)
+        return pieces[samples, :, 0] if self.problem.system.n_inputs else None
+
     def explain_unfinished(self) -> str:
         return UNFINISHED
 

@@ -1,0 +1,1 @@
+"""Whether the residuals bear out the stated errors. Every result stores the answer."""
