@@ -82,7 +82,7 @@ def drive(engine: Engine, after_step: Callable[[], None] = lambda: None) -> None
 
 def answer_record(engine: Engine, answer: Answer) -> results.Record:
     record = _record(engine, "survives", answer.method, answer.estimate)
-    report.check_residuals(record, engine.target, answer.draws, record.solver_accuracy)
+    report.check_residuals(record, engine.target, answer.draws.points, record.solver_accuracy)
     return record
 
 
@@ -94,8 +94,8 @@ def _without_posterior(engine: Engine, verdict: results.Verdict, message: str) -
     estimate = (-np.inf, 0.0) if falsified else (np.nan, np.nan)
     record = _record(engine, verdict, "search", estimate if falsified else None)
     record.message = f"{message} {closest}" if falsified else message
-    if falsified:
-        report.check_residuals(record, engine.target, state.closest, record.solver_accuracy)
+    if falsified and state.closest is not None:
+        report.check_residuals(record, engine.target, state.closest.points, record.solver_accuracy)
     return results.build(record, [results.ChainStats(*estimate, state.tally.n_simulations)], groups)
 
 

@@ -60,7 +60,7 @@ class SMC(SMC_KERNEL):
             driver.drive(engine)
             answer = read_answer(engine)
             mark_posterior(target, answer.draws.points, state.tally.accuracy)
-        self._record = driver.answer_record(engine, answer)
+            self._record = driver.answer_record(engine, answer)
         self._record.n_shared_simulations = state.tally.n_simulations
         self._state = state
         self._target: Target | None = target

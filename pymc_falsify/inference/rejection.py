@@ -80,9 +80,9 @@ def sample_rejection(
             groups, record.message = report.closest_groups(
                 target, harvest.closest.points, lab.tally.accuracy
             )
-    stats = harvest.sums.conclude(record, len(harvest.accepted))
-    models = harvest.accepted if len(harvest.accepted) else harvest.closest
-    report.check_residuals(record, target, models, record.solver_accuracy)
+        stats = harvest.sums.conclude(record, len(harvest.accepted))
+        models = harvest.accepted if len(harvest.accepted) else harvest.closest
+        report.check_residuals(record, target, models.points, record.solver_accuracy)
     return results.build(record, [stats], groups)
 
 

@@ -34,16 +34,11 @@ def new_record(
     )
 
 
-def check_residuals(
-    record: results.Record, target: Target, models: Particles | None, accuracy: float
-) -> None:
+def check_residuals(record: results.Record, target: Target, points: Array, accuracy: float) -> None:
     """Store the checks of the draws, or of the closest models, for `compare` to show."""
-    if models is None or not len(models):
-        return
-    if target.costly:
-        target.remember(models.distinct(), accuracy)
-    fits = model_fits(target.space.model, target.space.named(models.points), accuracy)
-    record.residual_checks = check_all(fits, record.verdict == "survives")
+    if len(points):
+        fits = model_fits(target.space.model, target.space.named(points), accuracy)
+        record.residual_checks = check_all(fits, record.verdict == "survives")
 
 
 def posterior_groups(

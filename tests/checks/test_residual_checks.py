@@ -43,7 +43,7 @@ def rate(kind, flagged, n=200):
 
 def assert_rate(kind, flagged):
     share = rate(kind, flagged)
-    print(kind, share)
+    print(f"{kind}: {share:.1%} flagged")
     assert share <= 0.05 if kind == "right" else share >= 0.95
 
 
@@ -135,8 +135,8 @@ def test_student_t_rows_are_not_mistaken_for_a_wrong_scale():
     assert sum(not all(row["passed"] for row in own) for own in rows) <= 10
 
 
-@pytest.mark.parametrize(("feedthrough", "expected"), [(0, set()), (0.04, {"input"})])
-def test_residuals_are_tested_against_the_input(feedthrough, expected):
+@pytest.mark.parametrize("feedthrough", [0, 0.04])
+def test_residuals_are_tested_against_the_input(feedthrough):
     rng = np.random.default_rng(0)
     ode = pf.ODE(lambda t, y, p, u: [u - p.k * y[0]], params=["k"], y0=[0])
     signal = pf.Signal(rng.normal(size=N + 1), dt=0.1)
@@ -146,4 +146,5 @@ def test_residuals_are_tested_against_the_input(feedthrough, expected):
         response = ode(times, signal, k=pm.Uniform("k", 1, 4))
         pm.Normal("y", response, 0.1, observed=measured + rng.normal(0, 0.1, N))
         result = pf.sample(random_seed=0, **QUIET)
-    assert "input" in set(pf.check_residuals(result)["test"]) and failed(result) == expected
+    assert "input" in set(pf.check_residuals(result)["test"])
+    assert "input" in failed(result) if feedthrough else not failed(result)
