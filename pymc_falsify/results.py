@@ -20,6 +20,8 @@ from pymc_falsify.graph.contracts import Array, Rule
 FORMAT_VERSION = 1
 VERSION_KEY = "pymc_falsify_format_version"
 RECORD_KEY = "pymc_falsify_record"
+#: An attribute of its own, which a result of the same format may lack.
+CHECKS_KEY = "pymc_falsify_residual_checks"
 #: Chains further apart than this many standard errors did not sample the same thing.
 MAX_DISAGREEMENT = 5.0
 
@@ -105,7 +107,9 @@ class Record:
     residual_checks: list[dict[str, Any]] = field(default_factory=list)
 
     def as_attrs(self) -> dict[str, Any]:
-        return {VERSION_KEY: FORMAT_VERSION, RECORD_KEY: json.dumps(asdict(self))}
+        fields = asdict(self)
+        checks = json.dumps(fields.pop("residual_checks"))
+        return {VERSION_KEY: FORMAT_VERSION, RECORD_KEY: json.dumps(fields), CHECKS_KEY: checks}
 
 
 def build(
@@ -140,7 +144,8 @@ def read_record(idata: xr.DataTree) -> Record:
             f"This result has format {version}, and this pymc-falsify reads up to "
             f"{FORMAT_VERSION}. Upgrade pymc-falsify."
         )
-    return Record(**json.loads(stats.attrs[RECORD_KEY]))
+    checks = json.loads(stats.attrs.get(CHECKS_KEY, "[]"))
+    return Record(**json.loads(stats.attrs[RECORD_KEY]), residual_checks=checks)
 
 
 def evidence(idata: xr.DataTree) -> Evidence:

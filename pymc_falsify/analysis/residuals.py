@@ -133,7 +133,7 @@ def _reach(count: int) -> float:
 
 def _in_order(ax: "Axes", panel: Panel) -> None:
     scores = panel.values["observed"]
-    reach = _reach(np.count_nonzero(~np.isnan(scores)))
+    reach = _reach(int(np.count_nonzero(~np.isnan(scores))))
     ax.axhspan(-reach, reach, color=GUIDE, alpha=0.2, linewidth=0)
     panel.points(ax, scores, color=MODEL)
     panel.label(ax, f"whitened residual of {panel.title}")
@@ -155,7 +155,7 @@ def _quantiles(ax: "Axes", scores: Array) -> None:
 
 
 def _autocorrelation(ax: "Axes", scores: Array) -> None:
-    count, known = np.count_nonzero(~np.isnan(scores)), np.nan_to_num(scores)
+    count, known = int(np.count_nonzero(~np.isnan(scores))), np.nan_to_num(scores)
     lags = np.arange(1, min(PLOTTED_LAGS, len(known) // 2) + 1)
     products = np.array([known[lag:] @ known[:-lag] for lag in lags])
     reach = min(1, _reach(len(lags)) / np.sqrt(max(count, 1)))

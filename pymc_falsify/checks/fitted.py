@@ -89,7 +89,9 @@ def n_models(n_measurements: int, n_parameters: int) -> int:
 
 def model_fits(model: pm.Model, values: Mapping[str, Array], accuracy: float) -> dict[str, Fit]:
     """For each term, or likelihood with a location, from these draws of the free variables."""
-    terms = {name: (t.rule, t.prediction, t.observed) for name, t in model_terms(model).items()}
+    terms: dict[str, Any] = {
+        name: (t.rule, t.prediction, t.observed) for name, t in model_terms(model).items()
+    }
     for variable in model.observed_RVs:
         if found := located(variable, model.rvs_to_values[variable]):
             terms[variable.name] = (Likelihood(found[0]), *found[1:])

@@ -8,6 +8,7 @@ import pymc as pm
 import pytensor.tensor as pt
 
 from pymc_falsify.errors import kalman
+from pymc_falsify.errors.distributions import is_constant
 from pymc_falsify.errors.laws import Gaussian, Graph, Measured
 from pymc_falsify.errors.whitening import Correlated, Whitener
 from pymc_falsify.graph.batching import evaluate
@@ -69,7 +70,31 @@ class Autoregressive(Correlated):
         length = measured.observed.type.shape[0]
         if noise is None and measured.present is None and (length or 0) >= len(self.inputs):
             return self._differences(measured.observed.ndim, length)
+        one_series = measured.observed.ndim == 1 and len(self.inputs) == 2
+        if (
+            noise is None
+            and one_series
+            and measured.present is not None
+            and is_constant(measured.present)
+        ):
+            return self._across_gaps(evaluate(measured.present)[0])
         return self._filter(measured, noise)
+
+    def _across_gaps(self, present: Array) -> Whitener:
+        """With one coefficient, each prediction needs only the last value that is present."""
+        sigma, rho = self.inputs
+        steps = np.arange(len(present))
+        last = np.maximum.accumulate(np.where(np.roll(present, 1), steps - 1, -1))
+        known = present & (last >= 0)
+        # Powers are dear, so each length of gap gets only one.
+        lengths, which = np.unique(np.where(known, steps - last, 1), return_inverse=True)
+        weight = (pt.switch(pt.abs(rho) < 1, rho, np.nan) ** lengths)[which] * known
+        scale = pt.abs(sigma) * pt.sqrt(1 - weight**2)
+        source = np.where(known, last, steps)
+        if sigma.ndim and sigma.type.shape != (1,):
+            weight = pt.switch(known, weight * sigma / sigma[source], 0)
+        zero = pt.constant(np.float64(0))
+        return Whitener(lambda errors: errors - weight * errors[source], scale, zero)
 
     def _differences(self, ndim: int, length: int) -> Whitener:
         """Without gaps or noise, each prediction needs only the last p values."""

@@ -44,10 +44,10 @@ _FAMILIES: dict[type, Callable[..., Standardised]] = {
 
 def of_family(variable: Graph) -> Standardised | None:
     """The standard form of a random variable, if its family is known."""
-    op = variable.owner.op
+    node = variable.owner
     for family, standardise in _FAMILIES.items():
-        if isinstance(op, family):
-            return standardise(*map(narrowed, op.dist_params(variable.owner)))
+        if issubclass(type(node.op), family):
+            return standardise(*map(narrowed, node.op.dist_params(node)))
     return None
 
 

@@ -28,7 +28,7 @@ def _shares(steps: int, crowding: int) -> Array:
 
 
 #: The grid for one factor, and the coarser one along each of several.
-FINE_SHARES, COARSE_SHARES = _shares(256, 3), _shares(64, 2)
+FINE_SHARES, COARSE_SHARES = _shares(256, 3), _shares(80, 2)
 
 
 class Table:

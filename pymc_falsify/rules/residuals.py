@@ -89,7 +89,9 @@ class Residuals:
         if self._index is not None:
             # Gathered, because PyTensor would scatter one model at a time.
             present = self.present.ravel()
-            values = pt.switch(present, values[pt.maximum(present.cumsum() - 1, 0)], 0.0)
+            values = pt.switch(
+                present, values[pt.maximum(present.astype("int64").cumsum() - 1, 0)], 0.0
+            )
         return values if self.present.ndim == 1 else values.reshape(self.present.shape)
 
     def total(self, values: Graph) -> Graph:

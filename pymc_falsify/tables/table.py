@@ -127,7 +127,7 @@ def falsify(
     groups["runs"] = _runs({**verdicts, "discrepancy": scan.discrepancy}, values, labels)
     groups["sensors"] = _sensors(runs, falsifier, scan, best[:1])
     if fit := _fit(runs, falsifier, scan, values.shape[1]):
-        record.residual_checks = check_all({TERM: fit}, survives.any())
+        record.residual_checks = check_all({TERM: fit}, bool(survives.any()))
         groups["sensors"]["score"] = "sensor", fit.residuals
     groups["observed_data"] = groups["sensors"][["observed"]].rename(observed=TERM)
     result = results.build(record, [stats], groups)

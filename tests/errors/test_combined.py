@@ -78,6 +78,18 @@ def test_fractions_of_both_values_match_the_gaussian_closed_form():
         np.testing.assert_allclose(upper, stats.norm.isf(5e-4) * sigma, rtol=3e-4)
 
 
+def test_uniform_fractions_of_both_values_match_quadrature():
+    observed, prediction = np.array([3.0, 40, -170, 900]), np.array([20.0, 33, -60, 1100])
+    own = [1.0, pf.of_measured(pm.Uniform.dist(-0.02, 0.02))]
+    errors = pf.combine_errors(own, pf.of_predicted(pm.Uniform.dist(-0.05, 0.05)))
+    nodes, weights = np.polynomial.legendre.leggauss(400)
+    for tail in TAILS:
+        lower, _ = errors.bounds(1 - 2 * tail, observed=observed, prediction=prediction)
+        for end, m, g in zip(lower, observed, prediction, strict=True):
+            below = stats.norm.cdf(end - 0.02 * m * nodes[:, None] - 0.05 * g * nodes)
+            assert weights @ below @ weights / 4 == pytest.approx(tail, rel=0.01)
+
+
 @pytest.mark.parametrize("probability", [0.5, 0.95, 0.9999])
 def test_shortest_interval_matches_direct_minimisation(probability):
     exact = stats.exponnorm(3)
