@@ -24,7 +24,7 @@ from pymc_falsify.errors.api import (
     shared,
 )
 from pymc_falsify.graph.stochastic import batched
-from pymc_falsify.inference import SMC, sample, sample_classes, sample_rejection
+from pymc_falsify.inference import SMC, BestFit, best_fit, sample, sample_classes, sample_rejection
 from pymc_falsify.io import read_ground_motion
 from pymc_falsify.results import (
     Evidence,
@@ -55,6 +55,7 @@ __all__ = [
     "NMSE",
     "ODE",
     "SMC",
+    "BestFit",
     "ErrorBH",
     "ErrorSidak",
     "Evidence",
@@ -71,6 +72,7 @@ __all__ = [
     "autoregressive",
     "bands",
     "batched",
+    "best_fit",
     "check_residuals",
     "combine_errors",
     "compare",

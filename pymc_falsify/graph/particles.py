@@ -1,4 +1,4 @@
-"""Evaluated points, and the levels on the way from the prior to the answer."""
+"""Evaluated points."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, fields
@@ -40,18 +40,3 @@ class Particles:
     def distinct(self) -> Self:
         """Each point once, in order of first appearance."""
         return self[np.sort(first_appearances(self.points)[0])]
-
-
-@dataclass
-class Level:
-    """The prior, cut to `scores <= cuts` and multiplied by the weights to the power `beta`."""
-
-    cuts: Array
-    beta: float
-
-    def contains(self, particles: Particles) -> Array:
-        return (particles.scores <= self.cuts).all(axis=1) & (particles.log_weight > -np.inf)
-
-    def log_factor(self, particles: Particles) -> Array:
-        inside = self.contains(particles)
-        return np.where(inside, self.beta * np.where(inside, particles.log_weight, 0), -np.inf)

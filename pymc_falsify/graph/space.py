@@ -12,23 +12,40 @@ from typing import Any
 import numpy as np
 import pymc as pm
 import pytensor.tensor as pt
+from pymc.distributions.continuous import FlatRV, HalfFlatRV
 from pymc.distributions.simulator import SimulatorRV
 from pymc.distributions.transforms import Ordered
 from pymc.logprob.basic import transformed_conditional_logp
-from pymc.logprob.transforms import CircularTransform, IntervalTransform
+from pymc.logprob.transforms import (
+    CircularTransform,
+    IntervalTransform,
+    LogOddsTransform,
+    LogTransform,
+    SimplexTransform,
+)
 from pymc.logprob.utils import replace_rvs_by_values
-from pymc.pytensorf import reseed_rngs
-from pytensor.graph.op import HasInnerGraph
-from pytensor.graph.traversal import applys_between, graph_inputs
-from pytensor.tensor.random.type import RandomGeneratorType
+from pytensor.graph.fg import FunctionGraph
+from pytensor.graph.traversal import graph_inputs
+from pytensor.tensor.random.basic import DirichletRV, UniformRV
 from pytensor.tensor.variable import TensorVariable
 
-from pymc_falsify.graph.batching import BatchFunction
+from pymc_falsify.graph.batching import BatchFunction, evaluate
 from pymc_falsify.graph.contracts import Array
 from pymc_falsify.graph.draws import evaluate_draws
+from pymc_falsify.graph.inputs import is_data
+from pymc_falsify.graph.priors import (
+    Drawer,
+    dirichlet_in_logs,
+    dirichlet_log_density,
+    with_even_odds,
+)
 
 MAX_DIMENSIONS = 500
 _ORDER_PROBE_DRAWS = 400_000
+_SURVEY_DRAWS = 1000
+#: Beyond these coordinates a value rounds onto its bound. Priors that reach so far are power laws
+#: there, so their log densities go on as straight lines.
+_RESOLVED = {LogTransform: (-700.0, 700.0), LogOddsTransform: (-700.0, 25.0)}
 
 
 class Space:
@@ -51,15 +68,19 @@ class Space:
             rvs_to_transforms=self._transforms,
         )
         priors = [logp.sum() for logp in logps[: len(self.variables)]]
+        for index, rv in enumerate(self.variables):
+            if self._is_dirichlet(rv):
+                (shapes,) = self.in_values([rv.owner.inputs[2]])
+                priors[index] = dirichlet_log_density(self.values[index], shapes).sum()
         self.observed_logps = logps[len(self.variables) :]
         # An index out of range raises for the whole batch, so each discrete variable is tested
         # before anything that may use it.
         self._discrete = [not rv.dtype.startswith("float") for rv in self.variables]
         pieces = [[p] for p, discrete in zip(priors, self._discrete, strict=True) if discrete]
         pieces.append([p for p, d in zip(priors, self._discrete, strict=True) if not d])
-        self._log_priors = [BatchFunction(self.values, [pt.add(*p)]) for p in pieces if p]
+        self._prior_graphs = [pt.add(*piece) for piece in pieces if piece]
 
-        self._drawer = _Drawer([_forward(rv, self._transforms[rv]) for rv in self.variables])
+        self._drawer = Drawer(self._random_values())
         self.shapes = [value.shape[1:] for value in self._drawer(8, np.random.default_rng(0))]
         self._edges = np.cumsum([0] + [int(np.prod(shape)) for shape in self.shapes])
         self.dimension = int(self._edges[-1])
@@ -69,6 +90,8 @@ class Space:
                 "Use fewer, or sample a smooth likelihood with pm.sample."
             )
         self.is_integer = np.repeat(self._discrete, np.diff(self._edges))
+        ranges = [_RESOLVED.get(type(t), (-np.inf, np.inf)) for t in self._transforms.values()]
+        self._resolved = np.repeat(ranges, np.diff(self._edges), axis=0).T
         self._ordered_share = 1.0
         if any(_is_ordered(transform) for transform in self._transforms.values()):
             self._ordered_share = self._measure_ordered_share()
@@ -96,6 +119,44 @@ class Space:
         return arrays
 
     def log_prior(self, points: Array) -> Array:
+        if self._box is not None:
+            lower, upper = self._box
+            inside = ((points >= lower) & (points <= upper)).all(axis=1)
+            return np.where(inside, -np.log(upper - lower).sum(), -np.inf)
+        resolved = np.clip(points, *self._resolved)
+        total = self._resolved_log_prior(resolved)
+        rows, columns = np.nonzero(np.abs(points) > np.abs(resolved))
+        if len(rows):
+            beyond = np.abs(points - resolved)[rows, columns]
+            np.subtract.at(total, rows, beyond * self._decay(resolved[rows], columns))
+        return np.where(np.isfinite(total), total, -np.inf)
+
+    @cached_property
+    def _box(self) -> tuple[Array, Array] | None:
+        """The ends of priors that are all uniform. That usual case needs no graph."""
+        if any(
+            not isinstance(rv.owner.op, UniformRV) or transform or not is_data(*rv.owner.inputs[2:])
+            for rv, transform in self._transforms.items()
+        ):
+            return None
+        ends = evaluate(*(end for rv in self.variables for end in rv.owner.inputs[2:]))
+        pairs = zip(ends, [shape for shape in self.shapes for _ in "lu"], strict=True)
+        flat = [np.broadcast_to(end, shape).ravel() for end, shape in pairs]
+        return np.concatenate(flat[::2], dtype=float), np.concatenate(flat[1::2], dtype=float)
+
+    @cached_property
+    def _log_priors(self) -> list[BatchFunction]:
+        return [BatchFunction(self.values, [graph]) for graph in self._prior_graphs]
+
+    def _decay(self, points: Array, columns: Array) -> Array:
+        """How fast the log prior falls outwards, at the edge of each point's resolved range."""
+        inner = points.copy()
+        inner[np.arange(len(points)), columns] -= np.sign(points[np.arange(len(points)), columns])
+        with np.errstate(invalid="ignore"):
+            decay = self._resolved_log_prior(inner) - self._resolved_log_prior(points)
+        return np.where(decay > 0, decay, np.inf)
+
+    def _resolved_log_prior(self, points: Array) -> Array:
         total = np.where(np.isfinite(points).all(axis=1), -np.log(self._ordered_share), -np.inf)
         for function in self._log_priors:
             valid = np.flatnonzero(np.isfinite(total))
@@ -113,6 +174,66 @@ class Space:
             found.append(points[np.isfinite(points).all(axis=1)])
         return np.concatenate(found)[:n]
 
+    def draw_rare(self, n: int, rng: np.random.Generator) -> Array:
+        """Up to `n` draws in which a prior's rarest components are as likely as any."""
+        if (even := with_even_odds(self._random_values())) is None:
+            return np.zeros((0, self.dimension))
+        points = self._draw_unordered(n, rng, Drawer(even))
+        return points[np.isfinite(self.log_prior(points))]
+
+    @cached_property
+    def spread(self) -> Array:
+        """Half the width of the prior's central 68%, for each column."""
+        return np.subtract(*np.quantile(self._survey, [0.84, 0.16], axis=0)) / 2
+
+    @cached_property
+    def is_flat(self) -> bool:
+        return bool(np.ptp(self.log_prior(self._survey)) == 0)
+
+    @cached_property
+    def bounds(self) -> tuple[Array, Array]:
+        """The ends of each column's support, by bisection outwards from its extreme draws."""
+        survey, columns = self._survey, np.tile(np.arange(self.dimension), 2)
+        points = survey[np.append(survey.argmin(axis=0), survey.argmax(axis=0))]
+        entries = np.arange(len(points)), columns
+        inside = points[entries]
+        outside = far = inside + 10 * np.append(-self.spread, self.spread)
+
+        def allowed(values: Array) -> Array:
+            points[entries] = values
+            return np.isfinite(self.log_prior(points))
+
+        unbounded = allowed(far)
+        for _ in range(0 if unbounded.all() else 45):
+            middle = (inside + outside) / 2
+            kept = allowed(middle)
+            inside, outside = np.where(kept, middle, inside), np.where(kept, outside, middle)
+        ends = np.where(unbounded, np.repeat([-np.inf, np.inf], self.dimension), inside)
+        return ends[: self.dimension], ends[self.dimension :]
+
+    @cached_property
+    def embedding(self) -> Array:
+        """The identity, and below it a row for the last entry of each simplex."""
+        identity, rows = np.eye(self.dimension), []
+        for index, transform in enumerate(self._transforms.values()):
+            if isinstance(transform, SimplexTransform):
+                own = identity[self._edges[index] : self._edges[index + 1]]
+                rows.append(-own.reshape(-1, self.shapes[index][-1], self.dimension).sum(axis=1))
+        return np.vstack([identity, *rows])
+
+    def labels(self) -> list[str]:
+        """Each column's variable, with its index."""
+        return [
+            rv.name + (str(list(index)) if index else "")
+            for rv, shape in zip(self.variables, self.shapes, strict=True)
+            for index in np.ndindex(shape)
+        ]
+
+    @cached_property
+    def _survey(self) -> Array:
+        points = self.draw(_SURVEY_DRAWS, np.random.default_rng(0))
+        return points[np.isfinite(self.log_prior(points))]
+
     def named(self, points: Array) -> dict[str, Array]:
         """Each free variable's untransformed values."""
         values = self._untransform(*self.split(points))
@@ -128,10 +249,38 @@ class Space:
     def _untransform(self) -> BatchFunction:
         return BatchFunction(self.values, self.in_values(self.variables))
 
-    def _draw_unordered(self, n: int, rng: np.random.Generator) -> Array:
-        points = np.hstack([v.reshape(n, -1).astype(float) for v in self._drawer(n, rng)])
-        points[:, self.is_integer] += rng.uniform(-0.5, 0.5, (n, self.is_integer.sum()))
+    def _draw_unordered(
+        self, n: int, rng: np.random.Generator, drawer: Drawer | None = None
+    ) -> Array:
+        values = (drawer or self._drawer)(n, rng)
+        drawn = np.hstack([value.reshape(n, -1).astype(float) for value in values])
+        drawn[:, self.is_integer] += rng.uniform(-0.5, 0.5, (n, self.is_integer.sum()))
+        points = np.clip(drawn, *self._resolved)
+        rows, columns = np.nonzero(np.abs(drawn) > np.abs(points))
+        if len(rows):
+            beyond = rng.exponential(size=len(rows)) / self._decay(points[rows], columns)
+            points[rows, columns] += np.sign(points[rows, columns]) * beyond
         return points
+
+    def _is_dirichlet(self, rv: TensorVariable) -> bool:
+        simplex = isinstance(self._transforms[rv], SimplexTransform)
+        return simplex and isinstance(rv.owner.op, DirichletRV)
+
+    def _random_values(self) -> list[TensorVariable]:
+        """The graphs of a joint draw of `self.values`."""
+        values = {rv: _forward(rv, self._transforms[rv]) for rv in self.variables}
+        shares = []
+        for rv in filter(self._is_dirichlet, self.variables):
+            logs = dirichlet_in_logs(rv)
+            values[rv] = (logs - logs.mean(axis=-1, keepdims=True))[..., :-1]
+            shares.append((rv, pt.special.softmax(logs, axis=-1)))
+        if not shares:
+            return list(values.values())
+        outputs = [*values.values(), *(variable for pair in shares for variable in pair)]
+        graph = FunctionGraph(outputs=outputs, clone=True, copy_inputs=False)
+        for index in range(len(values), len(outputs), 2):
+            graph.replace(*graph.outputs[index : index + 2])
+        return graph.outputs[: len(values)]
 
     def _measure_ordered_share(self) -> float:
         """PyMC does not renormalise an ordered prior, which would leave k! in the evidence."""
@@ -144,60 +293,6 @@ class Space:
                 "as a first value plus the cumulative sum of positive steps."
             )
         return share
-
-
-class _Drawer:
-    """Forward draws of random expressions, whatever their `initval`s."""
-
-    def __init__(self, expressions: list[TensorVariable]) -> None:
-        self._rngs = [
-            variable
-            for variable in graph_inputs(expressions)
-            if isinstance(variable.type, RandomGeneratorType)
-        ]
-        self._batched = self._looped = None
-        if _has_loop(expressions):
-            self._looped = pm.compile([], expressions)
-        else:
-            self._batched = BatchFunction([pt.dscalar()], expressions, shared=self._rngs)
-
-    def __call__(self, n: int, rng: np.random.Generator) -> list[Array]:
-        if self._looped is not None:
-            reseed_rngs(self._rngs, rng.integers(2**63))
-            return [np.array(v) for v in zip(*(self._looped() for _ in range(n)), strict=True)]
-        try:
-            return self._draw_batch(n, rng)
-        except ValueError:
-            # NumPy refuses the whole batch for one negative scale.
-            return self._draw_singly(n, rng)
-
-    def _draw_batch(self, n: int, rng: np.random.Generator) -> list[Array]:
-        assert self._batched is not None
-        streams = [np.random.default_rng(rng.integers(2**63)) for _ in self._rngs]
-        return self._batched(np.zeros(n), *streams)
-
-    def _draw_singly(self, n: int, rng: np.random.Generator) -> list[Array]:
-        rows: dict[int, list[Array]] = {}
-        attempts = 0
-        while attempts < n or not rows:
-            try:
-                rows[attempts] = self._draw_batch(1, rng)
-            except ValueError:
-                if not rows and attempts > 1000:
-                    raise
-            attempts += 1
-        invalid = [np.full(value.shape, np.nan) for value in next(iter(rows.values()))]
-        drawn = [rows.get(index, invalid) for index in range(n)]
-        return [np.concatenate(column) for column in zip(*drawn, strict=True)]
-
-
-def _has_loop(outputs: list[TensorVariable]) -> bool:
-    """Whether a Scan draws random numbers here (as in rejection sampling): it cannot batch."""
-    return any(
-        type(node.op).__name__ == "Scan"
-        or (isinstance(node.op, HasInnerGraph) and _has_loop(list(node.op.inner_outputs)))
-        for node in applys_between([], outputs)
-    )
 
 
 def _working_transform(model: pm.Model, rv: TensorVariable) -> Any:
@@ -230,7 +325,7 @@ def _check_priors(model: pm.Model) -> None:
                 "which PyMC splits off before it applies the distance twice. Drop those "
                 "measurements from the data and the simulator, or pass observed=pt.constant(data)."
             )
-        if type(rv.owner.op).__name__ in ("FlatRV", "HalfFlatRV"):
+        if isinstance(rv.owner.op, FlatRV | HalfFlatRV):
             raise ValueError(
                 f"{rv.name!r} has an improper prior, which cannot be drawn from and has no "
                 "evidence. Give it a proper one, such as a wide pm.Uniform."

@@ -16,6 +16,7 @@ from pytensor.raise_op import CheckAndRaise
 from pytensor.tensor.basic import MakeVector
 from pytensor.tensor.elemwise import DimShuffle
 from pytensor.tensor.math import Sum
+from pytensor.tensor.random.op import RandomVariable
 from pytensor.tensor.random.type import random_generator_type
 from pytensor.tensor.shape import SpecifyShape
 from pytensor.tensor.variable import TensorVariable
@@ -23,14 +24,11 @@ from pytensor.tensor.variable import TensorVariable
 from pymc_falsify import results
 from pymc_falsify.graph.batching import BatchFunction, evaluate
 from pymc_falsify.graph.contracts import Array, ForwardOp, Status, Term, TermMarker
+from pymc_falsify.graph.cost import Cost
 from pymc_falsify.graph.draws import distinct_names
-from pymc_falsify.graph.particles import Level, Particles
+from pymc_falsify.graph.particles import Particles
 from pymc_falsify.graph.space import Space
 from pymc_falsify.graph.stochastic import simulate
-
-N_CLOSEST = 100
-#: Without residuals, a scout's step costs simulations as the square of the dimension.
-MAX_BLIND_DIMENSIONS = 12
 
 
 class Target:
@@ -45,10 +43,10 @@ class Target:
         self._accuracy = pt.dscalar("accuracy")
         self._rng = random_generator_type("rng")
         self._particle = pt.dscalar("particle")
-        logps = self.space.observed_logps + self.space.in_values(model.potentials)
-        located = [self.space.in_values(list(pair)) for pair in _location_misfits(model)]
-        graph = self._rewired(logps + [part for pair in located for part in pair])
-        logps, located = graph.outputs[: len(logps)], graph.outputs[len(logps) :]
+        logps, located = _with_located_parameters(self.space)
+        graph = self._rewired(logps + self.space.in_values(model.potentials) + located)
+        split = len(graph.outputs) - len(located)
+        logps, self._located = graph.outputs[:split], graph.outputs[split:]
 
         summands = [_summands(logp) for logp in logps]
         weights = []
@@ -63,6 +61,7 @@ class Target:
                     weights.append(piece.sum())
         self.term_names = distinct_names(self.term_names)
         self._check_terms()
+        self._pieces = [piece for pieces in summands for piece in pieces]
         self.identity = _identity(model, logps, summands)
         parts = [term.rule.parts(term.prediction, term.observed) for term in self.terms]
         # Outside its region a kernel may be zero, which must not end the search there.
@@ -87,36 +86,12 @@ class Target:
         statuses = [node.outputs[1] for node in self.forward]
         self._function = self._compile([pt.add(np.float64(0), *weights), *scores, *statuses])
 
-        marked = [Term.from_marker(node) for logp in logps for node in _markers(logp)]
-        predictions = [term.prediction for term in marked] + located[::3]
-        misfits = [term.rule.misfit(term.prediction, term.observed) for term in marked]
-        self._misfits = misfits + located[1::3]
-        data = [term.observed for term in marked] + located[2::3]
-        self.record_lengths = [np.count_nonzero(~np.isnan(evaluate(d)[0])) for d in data]
-        self.n_measurements = sum(self.record_lengths)
-        # Scouts descend on the continuous columns, where runs are repeatable.
-        shaping = self.space.columns_of(predictions or self.space.values)
-        blind = not predictions and len(shaping) > MAX_BLIND_DIMENSIONS
-        shaping = shaping[:0] if self.is_stochastic or blind else shaping
-        self.scouted_columns = shaping[~self.space.is_integer[shaping]]
-        self.index_columns = shaping[self.space.is_integer[shaping]]
-
-    @property
-    def final_level(self) -> Level:
-        return self.level_at(self.goals[: len(self.terms)])
-
-    def level_at(self, thresholds: Array) -> Level:
-        """Full weights, and the terms' own discrepancies cut at `thresholds`."""
-        cuts = np.full(len(self.goals), np.inf)
-        cuts[: len(self.terms)] = thresholds
-        return Level(cuts, 1.0)
-
     def __call__(self, points: Array, log_prior: Array, accuracy: float, seed: int) -> Particles:
         """Simulate every point."""
-        n = len(points)
-        rng = np.random.default_rng(seed) if self.is_stochastic else None
-        log_weight, *rest = self._function(np.zeros(n), *self.space.split(points), accuracy, rng)
-        n_scores = len(self.goals)
+        n, n_scores = len(points), len(self.goals)
+        log_weight, *rest = self._function(
+            np.zeros(n), *self.space.split(points), accuracy, self.stream(seed)
+        )
         scores = np.array(rest[:n_scores], dtype=float).reshape(n_scores, n).T
         unfinished = np.zeros(n, dtype=bool)
         for status in rest[n_scores:]:
@@ -131,35 +106,41 @@ class Target:
             unfinished & failed,
         )
 
-    def misfits(self, points: Array, accuracy: float) -> Array:
-        """Standardised residuals, a row per point."""
-        n = len(points)
-        parts = self._misfit_function(np.zeros(n), *self.space.split(points), accuracy, None)
-        return np.hstack([part.reshape(n, -1) for part in parts])
+    def stream(self, seed: int) -> np.random.Generator | None:
+        return np.random.default_rng(seed) if self.is_stochastic else None
 
     @cached_property
-    def _misfit_function(self) -> BatchFunction:
-        return self._compile(self._misfits)
+    def cost(self) -> Cost:
+        """What an optimiser descends. A term with fixed errors enters by its residuals."""
+        residuals, log_weights, predictions = [], [], list(self._located)
+        for piece in self._pieces:
+            terms = [Term.from_marker(node) for node in _markers(piece)]
+            fixed = [term for term in terms if not len(self.space.columns_of(term.rule.inputs))]
+            if not (_is_marked(piece) and fixed):
+                fixed = [term for term in fixed if not term.rule.exact]
+            residuals += [term.rule.misfit(term.prediction, term.observed) for term in fixed]
+            if not fixed:
+                log_weights.append(piece.sum())
+                predictions += [term.prediction for term in terms]
+        return Cost(self.space, residuals, log_weights, predictions, self._compile)
 
     def shortfall(self, particles: Particles) -> Array:
-        """The worst term's discrepancy above its threshold, relative to that threshold."""
+        """The worst term's discrepancy above its threshold, relative to that threshold.
+
+        Without a falsifier it is minus the log likelihood.
+        """
+        if not self.terms:
+            return -particles.log_weight
         goals = self.goals[: len(self.terms)]
         scale = np.where(goals == 0, 1, np.abs(goals))
-        return ((particles.scores[:, : len(goals)] - goals) / scale).max(axis=1, initial=-np.inf)
-
-    def closest(self, groups: list[Particles | None]) -> Particles:
-        """The distinct particles nearest to surviving. There are none without a falsifier."""
-        particles = Particles.join([group for group in groups if group is not None])
-        shortfall = self.shortfall(particles)
-        order = np.argsort(shortfall)[:N_CLOSEST]
-        return particles[order[np.isfinite(shortfall[order])]].distinct()
+        return ((particles.scores[:, : len(goals)] - goals) / scale).max(axis=1)
 
     def at_points(
         self, expressions: list[TensorVariable], points: Array, accuracy: float
     ) -> list[Array]:
-        """Parts of the terms' graphs. Costly simulators answer from their stored runs."""
-        values, rng = self.space.split(points), np.random.default_rng(0)
-        return self._compile(expressions)(np.zeros(len(points)), *values, accuracy, rng)
+        """Parts of the terms' graphs."""
+        values = self.space.split(points)
+        return self._compile(expressions)(np.zeros(len(points)), *values, accuracy, self.stream(0))
 
     def explain_unfinished(self) -> str:
         return " ".join(dict.fromkeys(node.op.explain_unfinished() for node in self.forward))
@@ -190,17 +171,21 @@ class Target:
                 )
 
 
-def _location_misfits(model: pm.Model) -> list[tuple[TensorVariable, ...]]:
-    """The prediction, standardised residuals and data of each ordinary likelihood that has such."""
-    pairs = []
-    for rv in model.observed_RVs:
-        family = getattr(rv.owner.op, "name", None)
-        if family in ("normal", "lognormal", "laplace", "logistic", "cauchy", "studentt", "t"):
-            location, scale = rv.owner.op.dist_params(rv.owner)[-2:]
-            observed = model.rvs_to_values[rv]
-            observed = pt.log(observed) if family == "lognormal" else observed
-            pairs.append((location, (location - observed) / scale, observed))
-    return pairs
+def _with_located_parameters(space: Space) -> tuple[list[TensorVariable], list[TensorVariable]]:
+    """The observed variables' log densities, and their parameters that have a value for each datum.
+
+    PyMC's joint density rewrites such a parameter away, so those densities are made directly.
+    """
+    logps, located = list(space.observed_logps), []
+    for index, rv in enumerate(space.model.observed_RVs):
+        op = rv.owner.op
+        if isinstance(op, RandomVariable) and not isinstance(op, SimulatorRV):
+            parameters = op.dist_params(rv.owner)
+            own = [p for p in parameters if p.ndim == rv.ndim and not all(p.type.broadcastable)]
+            logp = pm.logp(rv, space.model.rvs_to_values[rv], warn_rvs=False)
+            logps[index], *own = space.in_values([logp, *own])
+            located += own
+    return logps, located
 
 
 def _is_marked(variable: Variable) -> bool:

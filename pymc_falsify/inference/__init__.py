@@ -1,7 +1,8 @@
 """Samplers: optimisation, sequential Monte Carlo and importance sampling, or plain rejection."""
 
 from pymc_falsify.inference.api import sample, sample_classes
+from pymc_falsify.inference.best_fit import BestFit, best_fit
 from pymc_falsify.inference.pymc_kernel import SMC
 from pymc_falsify.inference.rejection import sample_rejection
 
-__all__ = ["SMC", "sample", "sample_classes", "sample_rejection"]
+__all__ = ["SMC", "BestFit", "best_fit", "sample", "sample_classes", "sample_rejection"]

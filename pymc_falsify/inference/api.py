@@ -1,7 +1,7 @@
 """`sample` and `sample_classes`."""
 
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any, Literal
@@ -14,10 +14,10 @@ import xarray as xr
 from pymc_falsify import results
 from pymc_falsify.graph.calls import one_call
 from pymc_falsify.graph.target import Target
-from pymc_falsify.inference import driver, report
-from pymc_falsify.inference.answer import read_answer
+from pymc_falsify.inference import driver, options, report
 from pymc_falsify.inference.checkpoint import Checkpoint, root_seed
-from pymc_falsify.inference.engine import Engine, new_state
+from pymc_falsify.inference.evaluator import Evaluator
+from pymc_falsify.inference.pipeline import History
 from pymc_falsify.inference.progress import progress_bar
 from pymc_falsify.threads import use_cores
 
@@ -34,7 +34,7 @@ def sample(
     particles: int | None = None,
     thresholds: Sequence[float] | Literal["auto"] | None = None,
     checkpoint: str | os.PathLike[str] | None = None,
-    unsolved: driver.Unsolved = "stop",
+    unsolved: options.Unsolved = "stop",
 ) -> xr.DataTree:
     """Draw the models that the data cannot reject, and measure the evidence.
 
@@ -81,32 +81,19 @@ def sample(
     """
     if isinstance(draws, pm.Model):
         raise TypeError("The first argument is the number of draws. Write sample(model=model).")
-    budget = driver.check_budget(max_simulations)
-    unsolved_is_falsified = driver.counts_as_falsified(unsolved)
     target = Target(pm.modelcontext(model))
     chains = 4 if chains is None else chains
-    settings = driver.make_settings(target, draws, chains, particles, thresholds)
-    label = f"{progressbar}: " if isinstance(progressbar, str) else ""
-
-    def run(seed: int, file: Checkpoint | None) -> xr.DataTree:
-        state = new_state(target, settings, np.random.default_rng(seed))
-        engine = Engine(target, state, budget, unsolved_is_falsified)
-        with progress_bar(engine, bool(progressbar), label) as redraw:
-            driver.drive(engine, redraw if file is None else _saving(engine, file, redraw))
-        answer = read_answer(engine)
-        points = answer.draws.points
-        if file is not None:
-            file.save_particles(points)
-        groups = report.posterior_groups(target, points, settings.chains, state.tally.accuracy)
-        return results.build(driver.answer_record(engine, answer), answer.chains, groups)
-
+    settings = options.make_settings(target, draws, chains, particles, thresholds)
+    evaluator = options.make_evaluator(target, None, max_simulations, unsolved)
     with use_cores(cores), one_call(target.identity):
         if checkpoint is None:
-            return run(root_seed(random_seed), None)
+            return _run(evaluator, root_seed(random_seed), settings, History(), progressbar)
         with Checkpoint(checkpoint, target, asdict(settings), random_seed) as file:
             if (result := file.result()) is None:
+                evaluator.journal, evaluator.on_unsolved = file.recorded, file.retry_unfinished
+                history = History(starts=file.starts, on_level=file.save_particles)
                 try:
-                    result = run(file.seed, file)
+                    result = _run(evaluator, file.seed, settings, history, progressbar)
                 except results.ModelFalsified as outcome:
                     result = outcome.result
                 file.save_result(result)
@@ -115,19 +102,22 @@ def sample(
     return result
 
 
-def _saving(engine: Engine, file: Checkpoint, redraw: Callable[[], None]) -> Callable[[], None]:
-    """Send the engine's batches through the checkpoint. Returns what to do after each step."""
-    lab = engine.lab
-    lab.recorded, lab.on_unsolved, lab.starts = file.recorded, file.retry_unfinished, file.starts
-
-    def after_step() -> None:
-        search = engine.state.search
-        if search.population is not None and search.sweeps == 0 and search.outcome is None:
-            alive = np.isfinite(search.population.log_weight)
-            file.save_particles(search.population.points[alive])
-        redraw()
-
-    return after_step
+def _run(
+    evaluator: Evaluator, seed: int, settings: options.Settings, history: History, shown: bool | str
+) -> xr.DataTree:
+    evaluator.rng = np.random.default_rng(seed)
+    with progress_bar(evaluator, history, shown):
+        outcome = driver.drive(evaluator, settings, history)
+    assert outcome.estimate is not None
+    sizes = settings.chains, settings.draws, evaluator.n_simulations
+    draws, stats = outcome.estimate.chains(*sizes, evaluator.rng)
+    history.on_level(draws.points)
+    groups = report.posterior_groups(
+        evaluator.target, draws.points, settings.chains, evaluator.accuracy
+    )
+    record = driver.record(evaluator, history, "survives", outcome)
+    report.check_residuals(record, evaluator.target, draws.points, evaluator.accuracy)
+    return results.build(record, stats, groups)
 
 
 def sample_classes(models: Mapping[str, pm.Model], **sample_kwargs: Any) -> dict[str, xr.DataTree]:
@@ -145,12 +135,12 @@ def sample_classes(models: Mapping[str, pm.Model], **sample_kwargs: Any) -> dict
     given = list(models.values()) if isinstance(models, Mapping) else []
     if not given or not all(isinstance(model, pm.Model) for model in given):
         raise ValueError("sample_classes takes a dict of at least one {name: pm.Model}.")
-    options = {"thresholds": "auto", **sample_kwargs}
-    seeds = np.random.default_rng(options.pop("random_seed", None)).integers(
+    keywords = {"thresholds": "auto", **sample_kwargs}
+    seeds = np.random.default_rng(keywords.pop("random_seed", None)).integers(
         2**62, size=len(models)
     )
     seeded = sample_kwargs.get("random_seed") is not None
-    shown, folder = options.pop("progressbar", True), options.pop("checkpoint", None)
+    shown, folder = keywords.pop("progressbar", True), keywords.pop("checkpoint", None)
     if folder is not None:
         Path(folder).mkdir(exist_ok=True)
     found, failures = {}, {}
@@ -161,7 +151,7 @@ def sample_classes(models: Mapping[str, pm.Model], **sample_kwargs: Any) -> dict
                 random_seed=int(seed) if seeded else None,
                 progressbar=shown and str(name),
                 checkpoint=folder and Path(folder, f"{quote(str(name), safe='')}.npz"),
-                **options,
+                **keywords,
             )
         except results.ModelFalsified as outcome:
             found[name] = outcome.result

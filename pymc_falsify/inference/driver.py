@@ -1,56 +1,22 @@
-"""Run the engine to its end, and turn the end into a result or an exception."""
+"""Run the stages, and turn their end into a result or an exception."""
 
-from collections.abc import Callable
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import cache
-from numbers import Real
-from typing import Any, Literal
 
 import numpy as np
 import xarray as xr
 from threadpoolctl import ThreadpoolController
 
 from pymc_falsify import results
-from pymc_falsify.graph.target import Target
+from pymc_falsify.graph.draws import labelled
 from pymc_falsify.inference import report
-from pymc_falsify.inference.answer import Answer
-from pymc_falsify.inference.engine import Engine, Settings
-from pymc_falsify.inference.lab import Unfinished
-from pymc_falsify.inference.path import looser_settings
+from pymc_falsify.inference.evaluator import Evaluator, Unfinished
+from pymc_falsify.inference.options import Settings
+from pymc_falsify.inference.pipeline import History, Outcome, infer
 
-DEFAULT_BUDGET = 20_000_000
-MAX_DRAWS = 2_000_000
-MAX_PARTICLES = 200_000
-
-type Unsolved = Literal["stop", "falsify"]
-
-
-def make_settings(
-    target: Target, draws: int, chains: int, particles: int | None, thresholds: Any
-) -> Settings:
-    dimension = target.space.dimension
-    particles = max(1000, 60 * dimension) if particles is None else particles
-    require_count("draws", draws, 1, MAX_DRAWS)
-    require_count("chains", chains, 1, min(64, MAX_DRAWS // draws))
-    require_count("particles", particles, max(50, 4 * dimension, 10 * chains), MAX_PARTICLES)
-    return Settings(int(draws), int(chains), int(particles), looser_settings(target, thresholds))
-
-
-def require_count(name: str, value: Any, least: int, most: float) -> None:
-    if not isinstance(value, Real) or not least <= float(value) <= most or float(value) % 1:
-        raise ValueError(f"{name} must be a whole number from {least} to {most:,}, not {value!r}.")
-
-
-def check_budget(max_simulations: int | None) -> float:
-    if max_simulations is None:
-        return DEFAULT_BUDGET
-    require_count("max_simulations", max_simulations, 1, 10**15)
-    return max_simulations
-
-
-def counts_as_falsified(unsolved: Unsolved) -> bool:
-    if unsolved not in ("stop", "falsify"):
-        raise ValueError(f'unsolved must be "stop" or "falsify", not {unsolved!r}.')
-    return unsolved == "falsify"
+#: A best fit this near a bound, in units of the prior's spread, is reported as lying on it.
+NEAR_BOUND = 0.01
 
 
 @cache
@@ -58,70 +24,111 @@ def _libraries() -> ThreadpoolController:
     return ThreadpoolController()
 
 
-def drive(engine: Engine, after_step: Callable[[], None] = lambda: None) -> None:
-    """Step until there is an answer.
+@contextmanager
+def running(evaluator: Evaluator, history: History) -> Iterator[None]:
+    """The setting for any stage. It turns `Unfinished` into `NotConverged`."""
+    try:
+        # Threaded BLAS would fight our own threads, and round differently on each core count.
+        with _libraries().limit(limits=1, user_api="blas"):
+            yield
+    except Unfinished as problem:
+        reasons = [f"Search {i + 2} was made since {why}." for i, why in enumerate(history.repeats)]
+        message = " ".join(filter(None, [str(problem), *reasons, *_progress(evaluator, history)]))
+        result = _without_posterior(evaluator, history, "not converged", message, None)
+        raise results.NotConverged(message, result) from None
+
+
+def drive(evaluator: Evaluator, settings: Settings, history: History) -> Outcome:
+    """An outcome that has an estimate.
 
     Raises
     ------
     ModelFalsified, NotConverged
     """
-    try:
-        # Threaded BLAS would fight our own threads, and round differently on each core count.
-        with _libraries().limit(limits=1, user_api="blas"):
-            while not engine.done:
-                engine.step()
-                after_step()
-    except Unfinished as problem:
-        result = _without_posterior(engine, "not converged", str(problem))
-        raise results.NotConverged(str(problem), result) from None
-    if engine.state.falsified:
-        searches = f"{len(engine.state.searches)} independent searches"
-        result = _without_posterior(engine, "falsified", f"No model survives, by {searches}.")
+    with running(evaluator, history):
+        outcome = infer(evaluator, settings, history)
+    if outcome.estimate is None:
+        message = "No model survives, by independent searches with an optimiser and a population."
+        if evaluator.n_diverged:
+            message += (
+                f" {evaluator.n_diverged:,} of {evaluator.n_simulations:,} simulations diverged or "
+                "were NaN, which falsifies those models."
+            )
+        result = _without_posterior(evaluator, history, "falsified", message, outcome)
         raise results.ModelFalsified(results.read_record(result).message, result)
+    return outcome
 
 
-def answer_record(engine: Engine, answer: Answer) -> results.Record:
-    record = _record(engine, "survives", answer.method, answer.estimate)
-    report.check_residuals(record, engine.target, answer.draws.points, record.solver_accuracy)
-    return record
-
-
-def _without_posterior(engine: Engine, verdict: results.Verdict, message: str) -> xr.DataTree:
-    state = engine.state
-    falsified = verdict == "falsified"
-    points = None if state.closest is None else state.closest.points
-    groups, closest = report.closest_groups(engine.target, points, state.tally.accuracy)
-    estimate = (-np.inf, 0.0) if falsified else (np.nan, np.nan)
-    record = _record(engine, verdict, "search", estimate if falsified else None)
-    record.message = f"{message} {closest}" if falsified else message
-    if falsified and state.closest is not None:
-        report.check_residuals(record, engine.target, state.closest.points, record.solver_accuracy)
-    return results.build(record, [results.ChainStats(*estimate, state.tally.n_simulations)], groups)
-
-
-def _record(
-    engine: Engine, verdict: results.Verdict, method: str, estimate: tuple[float, float] | None
+def record(
+    evaluator: Evaluator, history: History, verdict: results.Verdict, outcome: Outcome | None
 ) -> results.Record:
-    state, target = engine.state, engine.target
-    record = report.new_record(target, state.tally, verdict, method)
-    if estimate is not None and len(target.terms) == 1:
-        rule, path = target.terms[0].rule, state.path
-        settings, logs, errors = [rule.setting], [estimate[0]], [estimate[1]]
-        if path is not None:
-            settings += list(path.settings)
-            logs += path.log_evidences
-            errors += path.errors
-        record.path = results.path_table(rule, settings, logs, errors)
-
-    running = [] if state.search.outcome else [state.search.stages]
-    stages = [(i, stage) for i, search in enumerate(state.searches + running) for stage in search]
-    record.history = {
-        "search": [index for index, _ in stages],
-        "n_simulations": [stage.n_simulations for _, stage in stages],
-        "log_evidence": [stage.log_evidence for _, stage in stages],
-        "beta": [float(stage.beta) for _, stage in stages],
+    target, estimate = evaluator.target, outcome.estimate if outcome else None
+    found = report.new_record(evaluator, verdict, estimate.method if estimate else "search")
+    if outcome is not None and len(target.terms) == 1:
+        rule = target.terms[0].rule
+        own = (estimate.log_evidence, estimate.se) if estimate else (-np.inf, 0.0)
+        found.path = results.path_table(
+            rule, *zip((rule.setting, *own), *outcome.path, strict=True)
+        )
+    levels = [(i, level) for i, search in enumerate(history.searches) for level in search]
+    found.history = {
+        "search": [index for index, _ in levels],
+        "n_simulations": [passed.n_simulations for _, passed in levels],
+        "log_evidence": [passed.log_evidence for _, passed in levels],
+        "beta": [float(passed.level.beta) for _, passed in levels],
     }
     for column, name in enumerate(target.term_names):
-        record.history[f"threshold_{name}"] = [float(stage.worst[column]) for _, stage in stages]
-        record.history[f"goal_{name}"] = [float(target.goals[column])] * len(stages)
-    return record
+        worst = [float(passed.particles.scores[:, column].max()) for _, passed in levels]
+        found.history[f"threshold_{name}"] = worst
+        found.history[f"goal_{name}"] = [float(target.goals[column])] * len(levels)
+    return found
+
+
+def _without_posterior(
+    evaluator: Evaluator,
+    history: History,
+    verdict: results.Verdict,
+    message: str,
+    outcome: Outcome | None,
+) -> xr.DataTree:
+    target, space = evaluator.target, evaluator.target.space
+    groups, closest = report.closest_groups(target, evaluator.closest.points, evaluator.accuracy)
+    found = record(evaluator, history, verdict, outcome)
+    found.message = " ".join([message, closest, *_on_bounds(evaluator)]) if outcome else message
+    if target.terms and len(survivors := evaluator.survivors):
+        groups["survivors"] = labelled(space.model, space.named(survivors.points), ["survivor"])
+    for name in groups.keys() & {"closest", "survivors"} if outcome is None else ():
+        groups[name].attrs["status"] = "not converged: found by a search, and not a sample"
+    estimate = (-np.inf, 0.0) if outcome else (np.nan, np.nan)
+    if outcome is not None:
+        report.check_residuals(found, target, evaluator.closest.points, evaluator.accuracy)
+    return results.build(found, [results.ChainStats(*estimate, evaluator.n_simulations)], groups)
+
+
+def _progress(evaluator: Evaluator, history: History) -> list[str]:
+    if not len(evaluator.closest):
+        return []
+    found = (
+        "Some models survive: see `survivors`, and"
+        if evaluator.target.terms and len(evaluator.survivors)
+        else "See"
+    )
+    return [
+        f"It stopped at the stage {history.stage!r}. {found} `closest` in the result for the best "
+        "fits so far.",
+        *_on_bounds(evaluator),
+    ]
+
+
+def _on_bounds(evaluator: Evaluator) -> list[str]:
+    space = evaluator.target.space
+    sentences = []
+    for side, ends in zip(("lower", "upper"), space.bounds, strict=True):
+        near = np.abs(evaluator.closest.points[0] - ends) < NEAR_BOUND * space.spread
+        if names := [
+            name for name, on in zip(space.labels(), near & ~space.is_integer, strict=True) if on
+        ]:
+            sentences.append(
+                f"The best fit lies on the prior's {side} bound of {', '.join(names)}."
+            )
+    return sentences

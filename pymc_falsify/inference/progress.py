@@ -1,20 +1,25 @@
 """The progress bar."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 
 import numpy as np
 from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
 
-from pymc_falsify.inference.engine import Engine
+from pymc_falsify.inference.evaluator import Evaluator
+from pymc_falsify.inference.pipeline import History
+
+#: The share of a typical run that is done as each stage begins.
+STARTS = {"modes": 0.0, "tempering": 0.25, "reweighting": 0.7, "thresholds": 0.95}
 
 
 @contextmanager
-def progress_bar(engine: Engine, shown: bool, label: str) -> Iterator[Callable[[], None]]:
-    """Yields the function that redraws it."""
+def progress_bar(evaluator: Evaluator, history: History, shown: bool | str) -> Iterator[None]:
+    """Follows the evaluator's batches. A text in place of `shown` is the bar's label."""
     if not shown:
-        yield lambda: None
+        yield
         return
+    label = f"{shown}: " if isinstance(shown, str) else ""
     # The label may be a user's class name, which must not be read as markup.
     text = TextColumn("{task.description}", markup=False)
     count = TextColumn("{task.fields[spent]:,} simulations")
@@ -22,33 +27,26 @@ def progress_bar(engine: Engine, shown: bool, label: str) -> Iterator[Callable[[
         task = progress.add_task(label, total=1.0, spent=0)
 
         def redraw() -> None:
-            doing, share = _position(engine)
-            spent = engine.state.tally.n_simulations
-            progress.update(task, description=f"{label}{doing:<12}", completed=share, spent=spent)
+            share = STARTS.get(history.stage, 1.0)
+            if history.stage == "tempering":
+                share += (STARTS["reweighting"] - share) * _tempered_share(evaluator, history)
+            described = f"{label}{history.stage:<12}"
+            progress.update(
+                task, description=described, completed=share, spent=evaluator.n_simulations
+            )
 
-        yield redraw
+        evaluator.on_batch = redraw
+        yield
+        redraw()
 
 
-def _position(engine: Engine) -> tuple[str, float]:
-    """What the run is doing, and a guess at the share of it that is done."""
-    state = engine.state
-    if state.phase == "done":
-        return ("falsified" if state.falsified else "done"), 1.0
-    if state.phase == "path":
-        return "thresholds", 0.95
-    if state.phase == "census":
-        return "modes", 0.7
-    if state.phase == "importance":
-        assert state.importance is not None
-        found = state.importance.answer.effective if state.importance.rounds else 0
-        return "reweighting", 0.7 + 0.25 * min(found / state.importance.wanted, 1)
-    stages, share = state.search.stages, 0.0
-    if stages:
-        goals = engine.target.goals[: len(stages[0].worst)]
-        first, now = (
-            np.log1p(np.maximum(stage.worst - goals, 0) / (np.abs(goals) + 1e-300)).sum()
-            - np.log(stage.beta or 1)
-            for stage in (stages[0], stages[-1])
-        )
-        share = float(np.clip(1 - now / first, 0, 1)) if first > 0 else 1.0
-    return f"search {len(state.searches) + 1}", 0.7 * share
+def _tempered_share(evaluator: Evaluator, history: History) -> float:
+    if not (levels := history.searches[-1]):
+        return 0.0
+    first, now = (
+        np.log1p(max(np.median(evaluator.target.shortfall(each.particles)), 0))
+        if evaluator.target.terms
+        else -np.log(each.level.beta)
+        for each in (levels[0], levels[-1])
+    )
+    return float(np.clip(1 - now / first, 0, 1)) if first > 0 else 1.0

@@ -1,7 +1,6 @@
-"""The engine as a kernel for `pm.sample_smc`. Only this file knows PyMC's kernel interface."""
+"""The sampler as a kernel for `pm.sample_smc`. Only this file knows PyMC's kernel interface."""
 
-import copy
-from dataclasses import asdict, fields
+from dataclasses import asdict, fields, replace
 from typing import Any, ClassVar
 
 import numpy as np
@@ -13,10 +12,9 @@ from pymc_falsify.graph.calls import one_call
 from pymc_falsify.graph.contracts import Array
 from pymc_falsify.graph.draws import transformed_draws
 from pymc_falsify.graph.target import Target
-from pymc_falsify.inference import driver
-from pymc_falsify.inference.answer import read_answer
-from pymc_falsify.inference.engine import Engine, new_state
-from pymc_falsify.inference.report import mark_posterior
+from pymc_falsify.inference import driver, options
+from pymc_falsify.inference.pipeline import History, measure_again
+from pymc_falsify.inference.report import check_residuals, mark_posterior
 
 
 class SMC(SMC_KERNEL):
@@ -45,24 +43,25 @@ class SMC(SMC_KERNEL):
         particles: int | None = None,
         thresholds: Any = None,
         max_simulations: int | None = None,
-        unsolved: driver.Unsolved = "stop",
+        unsolved: options.Unsolved = "stop",
     ) -> None:
         # The base class would compile the model one particle at a time, which nothing here uses.
         self.draws, self.model = draws, pm.modelcontext(model)
         self.variables = self.model.value_vars
-        self._options = driver.check_budget(max_simulations), driver.counts_as_falsified(unsolved)
-        driver.require_count("draws", draws, 1, driver.MAX_DRAWS)
-        target = Target(self.model)
-        settings = driver.make_settings(target, 1, 1, particles, thresholds)
-        state = new_state(target, settings, np.random.default_rng(random_seed))
-        engine = Engine(target, state, *self._options)
+        self._options = max_simulations, unsolved
+        options.require_count("draws", draws, 1, options.MAX_DRAWS)
+        target, history = Target(self.model), History()
+        settings = options.make_settings(target, 1, 1, particles, thresholds)
+        evaluator = options.make_evaluator(target, random_seed, *self._options)
         with one_call(target.identity):
-            driver.drive(engine)
-            answer = read_answer(engine)
-            mark_posterior(target, answer.draws.points, state.tally.accuracy)
-            self._record = driver.answer_record(engine, answer)
-        self._record.n_shared_simulations = state.tally.n_simulations
-        self._state = state
+            self._outcome = driver.drive(evaluator, settings, history)
+            assert self._outcome.estimate is not None
+            typical = self._outcome.estimate.resampled(settings.particles, evaluator.rng)
+            mark_posterior(target, typical.points, evaluator.accuracy)
+            self._record = driver.record(evaluator, history, "survives", self._outcome)
+            check_residuals(self._record, target, typical.points, evaluator.accuracy)
+        self._record.n_shared_simulations = evaluator.n_simulations
+        self._settings = replace(settings, draws=draws)
         self._target: Target | None = target
 
     def __getstate__(self) -> dict[str, Any]:
@@ -84,17 +83,12 @@ class SMC(SMC_KERNEL):
 
     def mutate(self) -> None:
         target = self._target = self._target or Target(self.model)
-        state = copy.deepcopy(self._state)
-        state.random_state = dict(
-            np.random.default_rng(self.rng.integers(2**63)).bit_generator.state
-        )
-        engine = Engine(target, state, *self._options)
-        engine.measure_again(self.draws)
-        with one_call(target.identity):
-            driver.drive(engine)
-        answer = read_answer(engine)
-        (self._stats,) = answer.chains
-        self._store(target.space.named(answer.draws.points))
+        evaluator = options.make_evaluator(target, self.rng.integers(2**63), *self._options)
+        evaluator.accuracy = self._record.solver_accuracy
+        with one_call(target.identity), driver.running(evaluator, History("reweighting")):
+            estimate = measure_again(evaluator, self._outcome, self._settings)
+        draws, (self._stats,) = estimate.chains(1, self.draws, evaluator.n_simulations, self.rng)
+        self._store(target.space.named(draws.points))
 
     def sample_stats(self) -> dict[str, float]:
         return asdict(self._stats)

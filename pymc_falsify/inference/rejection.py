@@ -11,10 +11,13 @@ from pymc_falsify import results
 from pymc_falsify.accumulator import WeightSums
 from pymc_falsify.graph.calls import one_call
 from pymc_falsify.graph.contracts import Array
-from pymc_falsify.graph.particles import Level, Particles
+from pymc_falsify.graph.particles import Particles
 from pymc_falsify.graph.target import Target
-from pymc_falsify.inference import driver, report
-from pymc_falsify.inference.lab import Lab, Tally, Unfinished
+from pymc_falsify.inference import options, report
+from pymc_falsify.inference.accuracy import moves_the_fit, rejects_wrongly
+from pymc_falsify.inference.evaluator import Evaluator, Unfinished
+from pymc_falsify.inference.level import Level
+from pymc_falsify.inference.tuning import TUNING
 from pymc_falsify.threads import use_cores
 
 BLOCK = 8192
@@ -27,7 +30,6 @@ LEAST_EFFECTIVE_SIZE = 20
 class _Harvest:
     sums: WeightSums
     accepted: Particles
-    closest: Particles
 
 
 def sample_rejection(
@@ -37,7 +39,7 @@ def sample_rejection(
     random_seed: int | np.random.Generator | None = None,
     cores: int | None = None,
     progressbar: bool = False,
-    unsolved: driver.Unsolved = "stop",
+    unsolved: options.Unsolved = "stop",
 ) -> xr.DataTree:
     """Test `n_simulations` independent prior draws, and keep the survivors.
 
@@ -57,69 +59,69 @@ def sample_rejection(
     NotConverged
         If a few draws hold nearly all of a kernel's or likelihood's weight.
     """
-    driver.require_count("n_simulations", n_simulations, 1, MAX_SIMULATIONS)
+    options.require_count("n_simulations", n_simulations, 1, MAX_SIMULATIONS)
     n_simulations = int(n_simulations)
     target = Target(pm.modelcontext(model))
     with use_cores(cores), one_call(target.identity):
-        rng = np.random.default_rng(random_seed)
-        lab = Lab(target, Tally(), rng, np.inf, driver.counts_as_falsified(unsolved))
+        evaluator = options.make_evaluator(target, random_seed, 10**15, unsolved)
         try:
-            while (harvest := _harvest(lab, n_simulations, progressbar)) is None:
-                lab.tally = Tally(accuracy=lab.tally.accuracy)
-            _check(harvest, lab)
+            while (harvest := _harvest(evaluator, n_simulations, progressbar)) is None:
+                evaluator.tighten()
+                evaluator = Evaluator(
+                    target,
+                    evaluator.rng,
+                    np.inf,
+                    evaluator.unsolved_is_falsified,
+                    accuracy=evaluator.accuracy,
+                )
+            _check(harvest, evaluator)
         except Unfinished as problem:
-            record = report.new_record(target, lab.tally, "not converged", "rejection")
+            record = report.new_record(evaluator, "not converged", "rejection")
             record.message = str(problem)
-            stats = results.ChainStats(np.nan, np.nan, lab.tally.n_simulations)
+            stats = results.ChainStats(np.nan, np.nan, evaluator.n_simulations)
             raise results.NotConverged(record.message, results.build(record, [stats], {})) from None
 
-        record = report.new_record(target, lab.tally, "survives", "rejection")
+        record = report.new_record(evaluator, "survives", "rejection")
         if len(harvest.accepted):
-            groups = report.posterior_groups(target, harvest.accepted.points, 1, lab.tally.accuracy)
+            groups = report.posterior_groups(target, harvest.accepted.points, 1, evaluator.accuracy)
         else:
             groups, record.message = report.closest_groups(
-                target, harvest.closest.points, lab.tally.accuracy
+                target, evaluator.closest.points, evaluator.accuracy
             )
         stats = harvest.sums.conclude(record, len(harvest.accepted))
-        models = harvest.accepted if len(harvest.accepted) else harvest.closest
+        models = harvest.accepted if len(harvest.accepted) else evaluator.closest
         report.check_residuals(record, target, models.points, record.solver_accuracy)
     return results.build(record, [stats], groups)
 
 
-def _harvest(lab: Lab, n_simulations: int, shown: bool) -> _Harvest | None:
-    """One pass over the draws, or None if the solver proved too coarse and was tightened."""
-    target, level = lab.target, lab.target.final_level
+def _harvest(evaluator: Evaluator, n_simulations: int, shown: bool) -> _Harvest | None:
+    """One pass over the draws, or None if the solver proved too coarse."""
+    target, level = evaluator.target, Level.final(evaluator.target)
     single = len(target.terms) == 1
     sums = WeightSums.for_rule(target.terms[0].rule, target.observed[0]) if single else WeightSums()
     kept: list[tuple[Particles, Array]] = []
-    closest: list[Particles] = []
     peak = -np.inf
     for start in track(range(0, n_simulations, BLOCK), "Simulating", disable=not shown):
-        particles = lab.run_prior(min(BLOCK, n_simulations - start))
+        particles = evaluator.run_prior(min(BLOCK, n_simulations - start))
         log_weights = level.log_factor(particles)
         sums.add(log_weights, particles.scores[:, 0] if single and not target.is_weighted else None)
-        closest = [target.closest([particles, *closest])]
-        if lab.tighten(*_deciding(particles, closest[0], level), tolerance=0.005):
+        inside = particles[np.isfinite(log_weights)]
+        deciding = inside if len(inside) >= TUNING.n_checked else evaluator.closest
+        if moves_the_fit(evaluator, deciding, TUNING.final_shift) or rejects_wrongly(
+            evaluator, level, inside, particles
+        ):
             return None
         # A draw is kept if its weight beats a uniform fraction of the largest. That only grows.
         peak = max(peak, log_weights.max())
-        tickets = log_weights + lab.rng.exponential(size=len(particles))
+        tickets = log_weights + evaluator.rng.exponential(size=len(particles))
         kept.append((particles[tickets > peak], tickets[tickets > peak]))
     accepted = Particles.join([particles[tickets > peak] for particles, tickets in kept])
-    return _Harvest(sums, accepted, closest[0])
+    return _Harvest(sums, accepted)
 
 
-def _deciding(particles: Particles, closest: Particles, level: Level) -> tuple[Particles, Level]:
-    """The particles whose solver error could change the answer, and a level that holds them."""
-    if level.contains(particles).sum() >= 20 or not len(closest):
-        return particles, level
-    cuts = np.maximum(level.cuts, closest.scores.max(axis=0))
-    return closest, Level(cuts, 0.0)
-
-
-def _check(harvest: _Harvest, lab: Lab) -> None:
-    lab.refuse_unsolved(lab.tally.n_unfinished, among=harvest.sums.n_survivors)
-    unequal = lab.target.is_weighted and harvest.sums.n_survivors > 0
+def _check(harvest: _Harvest, evaluator: Evaluator) -> None:
+    evaluator.refuse_unsolved(evaluator.n_unfinished, among=harvest.sums.n_survivors)
+    unequal = evaluator.target.is_weighted and harvest.sums.n_survivors > 0
     if unequal and harvest.sums.effective < LEAST_EFFECTIVE_SIZE:
         raise Unfinished(
             f"The weight of {harvest.sums.n_drawn:,} prior draws rests on about "

@@ -1,7 +1,6 @@
 """From particles to the groups of a result."""
 
 from collections.abc import Mapping
-from typing import TYPE_CHECKING
 
 import numpy as np
 import pymc as pm
@@ -14,23 +13,19 @@ from pymc_falsify.graph.batching import evaluate
 from pymc_falsify.graph.contracts import Array
 from pymc_falsify.graph.draws import evaluate_draws, labelled
 from pymc_falsify.graph.target import Target
-from pymc_falsify.misses import describe_misses
+from pymc_falsify.inference.evaluator import Evaluator
+from pymc_falsify.misses import N_REPORTED, describe_misses
 from pymc_falsify.weights import first_appearances
 
-if TYPE_CHECKING:
-    from pymc_falsify.inference.lab import Tally
 
-
-def new_record(
-    target: Target, tally: "Tally", verdict: results.Verdict, method: str
-) -> results.Record:
+def new_record(evaluator: Evaluator, verdict: results.Verdict, method: str) -> results.Record:
     return results.Record(
         verdict,
         method,
-        target.identity,
-        n_diverged=tally.n_diverged,
-        n_unfinished=tally.n_unfinished,
-        solver_accuracy=tally.accuracy,
+        evaluator.target.identity,
+        n_diverged=evaluator.n_diverged,
+        n_unfinished=evaluator.n_unfinished,
+        solver_accuracy=evaluator.accuracy,
     )
 
 
@@ -86,6 +81,9 @@ def closest_groups(
     if closest is None or not len(closest):
         return _data_groups(model), ""
     mark_posterior(target, closest, accuracy)
+    if not target.terms:
+        best = labelled(model, target.space.named(closest[:N_REPORTED]), ["candidate"])
+        return {"closest": best, **_data_groups(model)}, ""
     predictions = target.at_points([term.prediction for term in target.terms], closest, accuracy)
     terms = zip(target.term_names, target.terms, predictions, target.observed, strict=True)
     scored = [(name, term.rule, predicted, data) for name, term, predicted, data in terms]

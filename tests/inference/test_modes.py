@@ -6,12 +6,12 @@ import numpy as np
 import pymc as pm
 import pytest
 from known_problems import PHI, interchangeable_sinusoids, many_modes
+from pymc_falsify.inference.lab import Lab, Tally
 from scipy import stats
 
 import pymc_falsify as pf
 from pymc_falsify.graph.target import Target
 from pymc_falsify.inference.importance import Importance, Round
-from pymc_falsify.inference.lab import Lab, Tally
 
 PROBLEMS = {
     "32 modes under a likelihood": lambda: many_modes(pf.Likelihood(0.01)),

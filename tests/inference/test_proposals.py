@@ -3,9 +3,9 @@
 import numpy as np
 import pytest
 from arviz_stats.base import array_stats
+from pymc_falsify.inference.mixture import Mixture
 from scipy import stats
 
-from pymc_falsify.inference.mixture import Mixture
 from pymc_falsify.weights import pareto_k
 
 

@@ -1,0 +1,1 @@
+"""Importance sampling, which measures the evidence and gives the draws."""

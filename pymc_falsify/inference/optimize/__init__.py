@@ -1,0 +1,1 @@
+"""The search for modes: local optimisation from many starts."""

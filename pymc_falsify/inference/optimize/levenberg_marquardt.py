@@ -1,0 +1,170 @@
+"""Levenberg-Marquardt descents from many starts at once, on the curvature of `graph.cost`.
+
+A wrong frequency slips a cycle late in a record, which surrounds the best fit with local optima.
+So some descents first fit the start of each record, over a horizon that grows.
+"""
+
+from collections.abc import Callable
+
+import numpy as np
+
+from pymc_falsify.graph.contracts import Array
+from pymc_falsify.graph.cost import Fit
+from pymc_falsify.inference.evaluator import Evaluator
+from pymc_falsify.inference.optimize import steps
+from pymc_falsify.inference.optimize.steps import Optima
+from pymc_falsify.inference.tuning import TUNING
+
+#: Numbers in the Jacobians that are held at one time.
+BLOCK_ELEMENTS = 2**23
+
+#: Of a fit, and of the starts that its rows belong to.
+type Objective = Callable[[Fit, Array], Fit]
+
+
+def descend(
+    evaluator: Evaluator,
+    starts: Array,
+    *,
+    growing: Array | bool = False,
+    with_prior: bool = True,
+    objective: Objective = lambda fit, rows: fit,
+    iterations: int = TUNING.max_iterations,
+) -> Optima:
+    """Minimise the cost, or an `objective` of it. `growing` marks the starts with a horizon."""
+    cost = evaluator.target.cost
+    n, size = len(starts), len(cost.columns)
+    optima = Optima.unstarted(starts, size)
+    damping, setbacks = np.full(n, TUNING.first_damping), np.zeros(n)
+    horizons = np.geomspace(TUNING.first_horizon, 1, TUNING.n_horizons)
+    growing = np.broadcast_to(growing, n)
+    for iteration in range(iterations):
+        active = np.flatnonzero(setbacks < TUNING.max_setbacks)
+        if not len(active):
+            break
+        horizon = np.where(growing, horizons[min(iteration, len(horizons) - 1)], 1)
+        elements = len(active) * (size + 1) * max(sum(cost.record_lengths), size)
+        for rows in np.array_split(active, min(1 + elements // BLOCK_ELEMENTS, len(active))):
+            with np.errstate(all="ignore"):
+                damping[rows], progress = _iterate(
+                    evaluator, optima, rows, damping[rows], horizon[rows], with_prior, objective
+                )
+            setbacks[rows] = np.where(progress > 0, 0, setbacks[rows] - progress)
+    return optima
+
+
+def linearise(
+    evaluator: Evaluator,
+    points: Array,
+    seed: int,
+    objective: Callable[[Fit], Fit] = lambda fit: fit,
+) -> tuple[Fit, Array, Array]:
+    """The fit at each point, and the derivatives of its features and slopes by each column."""
+    target = evaluator.target
+    length = TUNING.noisy_probe_length if target.is_stochastic else TUNING.probe_length
+    lengths = steps.probe_lengths(target.space, points, length)[..., None]
+    offsets = np.insert(lengths * np.eye(lengths.shape[1]), 0, 0, axis=1)
+    fits = objective(evaluator.fits(steps.moved(target.space, points, offsets), seed))
+    features, slopes = ((part[:, 1:] - part[:, :1]) / lengths for part in fits[1:])
+    # A column whose probe failed stays where it is.
+    failed = np.isinf(fits.cost[:, 1:])
+    features[failed] = slopes[failed] = 0
+    return Fit(*(part[:, 0] for part in fits)), features, slopes
+
+
+def _iterate(
+    evaluator: Evaluator,
+    optima: Optima,
+    rows: Array,
+    damping: Array,
+    horizon: Array,
+    with_prior: bool,
+    objective: Objective,
+) -> tuple[Array, Array]:
+    """One step for these rows of `optima`, in place.
+
+    Returns the new damping, and 1 for good progress, -1 for little, or -inf for a finished descent.
+    """
+    space, cost = evaluator.target.space, evaluator.target.cost
+    points, seed, whole = optima.points[rows], evaluator.new_seed(), horizon == 1
+    here, jacobian, slope_changes = linearise(
+        evaluator, points, seed, lambda fit: objective(fit, rows)
+    )
+    if not whole.all():
+        places = np.ones(jacobian.shape[2])
+        recorded = np.concatenate([np.arange(length) / length for length in cost.record_lengths])
+        places[: len(recorded)] = recorded
+        in_view = places <= horizon[:, None]
+        jacobian *= in_view[:, None]
+    gradient, curvature = (jacobian @ here.slopes[..., None])[..., 0], jacobian @ slope_changes.mT
+    # Far from the optimum, the coupling of a fit with its σ makes Newton's step go astray.
+    curvature *= cost.is_nuisance == cost.is_nuisance[:, None]
+    usable = np.isfinite(here.cost) & np.isfinite(curvature.sum(axis=(1, 2)) + gradient.sum(axis=1))
+    gradient[~usable] = curvature[~usable] = 0
+    if not cost.is_least_squares:
+        curvature = steps.positive(curvature)
+    optima.costs[rows] = np.where(usable, here.cost, np.inf)
+    optima.gradients[rows], optima.curvatures[rows] = gradient, curvature
+
+    own = np.einsum("nii->ni", curvature)
+    scale = np.where(
+        cost.is_nuisance, own, own.mean(axis=1, keepdims=True, where=~cost.is_nuisance)
+    )
+    # Where the cost is straight, the gradient alone limits the step.
+    scale = np.maximum(scale, np.abs(gradient)) + 1e-100
+    dampings = np.insert(damping[:, None] * TUNING.damping_trials, 0, 1e-12, axis=1)
+    diagonal = dampings[..., None] * scale[:, None]
+    if with_prior:
+        prior_gradient, prior_curvature = steps.prior_derivatives(space, points)
+        gradient = gradient + whole[:, None] * prior_gradient
+        diagonal += (whole[:, None] * prior_curvature)[:, None]
+    systems = curvature[:, None] + diagonal[..., None] * np.eye(own.shape[1])
+    reach = np.where(cost.is_nuisance, TUNING.nuisance_step, np.inf)
+    lower, upper = (
+        np.clip(np.array(TUNING.bound_reaches)[:, None] * end[:, None], -reach, reach)
+        for end in steps.room(space, points)
+    )
+    moves = steps.bounded_step(systems, gradient[:, None], lower, upper)
+    promise = -(moves * gradient[:, None]).sum(axis=2).min(axis=1)
+    settled = whole & (promise < TUNING.cost_tolerance)
+    optima.converged[rows] = whole & usable & (promise < TUNING.converged_cost)
+    progress = np.where(settled | ~usable, -np.inf, 1)
+    going = np.isfinite(progress) | (evaluator.target.is_stochastic & usable)
+    if not going.any():
+        return damping, progress
+
+    # A stochastic simulator must see each start in the row that it had for the probes.
+    tried = np.ones_like(going) if evaluator.target.is_stochastic else going
+    trials = steps.moved(space, points[tried], moves[tried])
+    fits = objective(evaluator.fits(trials, seed), rows[tried])
+    # The undamped step leaves the floor of a curved valley. Another with the same Jacobian returns to it.
+    long = slice(1)
+    remaining = fits.slopes[:, long] - here.slopes[tried, None]
+    remaining = np.nan_to_num(
+        gradient[tried, None] + remaining @ jacobian[tried].mT, posinf=0, neginf=0
+    )
+    ends = (end[tried, long] - moves[tried, long] for end in (lower, upper))
+    corrected = moves[tried, long] + steps.bounded_step(systems[tried, long], remaining, *ends)
+    corrected = steps.moved(space, points[tried], corrected)
+    pairs = zip(fits, objective(evaluator.fits(corrected, seed), rows[tried]), strict=True)
+    fits, trials = Fit(*(np.hstack(pair) for pair in pairs)), np.hstack([trials, corrected])
+    gains = here.cost[tried, None] - fits.cost
+    if with_prior and not space.is_flat:
+        gains += steps.prior_cost(space, points[tried])[:, None] - steps.prior_cost(space, trials)
+    if not whole.all():
+        # The trapezoid rule gives the change in the part of the cost that is in view.
+        changes = (here.features[tried, None] - fits.features) * in_view[tried, None]
+        partial = np.einsum("ntm,ntm->nt", changes, here.slopes[tried, None] + fits.slopes) / 2
+        gains = np.where(whole[tried, None] | np.isinf(fits.cost), gains, partial)
+    gains = np.where(np.isnan(gains), -np.inf, gains)
+    best = np.arange(len(gains)), gains.argmax(axis=1)
+    gain, rows = gains[best], rows[tried]
+    optima.points[rows[gain > 0]] = trials[best][gain > 0]
+    optima.costs[rows[gain > 0]] = fits.cost[best][gain > 0]
+    dampings, damping = dampings[tried], damping.copy()
+    taken = np.hstack([dampings[:, 1:2], dampings[:, 1:], dampings[:, 1:2]])[best]
+    damping[tried] = np.where(gain > 0, taken, dampings[:, -1] / TUNING.damping_trials[0])
+    height = here.cost[tried] - optima.costs.min() + TUNING.cost_scale
+    slow = whole[tried] & (gain < TUNING.least_progress * height)
+    progress[tried] = np.minimum(progress[tried], np.where(slow, -1, 1))
+    return np.clip(damping, 1e-12, 1e6), progress

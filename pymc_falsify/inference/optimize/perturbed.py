@@ -1,0 +1,41 @@
+"""Fits to randomly perturbed data, which land all along a thin, curved ridge.
+
+Moves spread along such a ridge only slowly, and a proposal that was fitted to its middle never
+finds its ends. See Bardsley et al., "Randomize-then-optimize" (2014). These points only seed a
+proposal, so they need no weights.
+"""
+
+import numpy as np
+
+from pymc_falsify.graph.contracts import Array
+from pymc_falsify.graph.cost import Fit
+from pymc_falsify.graph.particles import Particles
+from pymc_falsify.inference.evaluator import Evaluator
+from pymc_falsify.inference.level import Level
+from pymc_falsify.inference.optimize.levenberg_marquardt import descend
+from pymc_falsify.inference.optimize.modes import Modes
+from pymc_falsify.inference.tuning import TUNING
+
+
+def perturbed_fits(evaluator: Evaluator, modes: Modes, level: Level, seeds: Particles) -> Particles:
+    """Those that are about as likely under `level` as the `seeds`, from which they start."""
+    if modes.precisions is None:
+        return seeds[:0]
+    rng, size = evaluator.rng, len(modes.precisions)
+    # Uniform noise of unit variance fills a box, and a sum of many is Gaussian.
+    noise = np.sqrt(3) * rng.uniform(-1, 1, (TUNING.n_perturbed, size))
+    noise *= np.sqrt(modes.temperature(evaluator, seeds, 1.0) * modes.precisions)
+
+    def perturbed(fit: Fit, rows: Array) -> Fit:
+        slopes, own = fit.slopes.copy(), noise[rows, None]
+        slopes[..., :size] -= own
+        cost = fit.cost - (own * fit.features[..., :size]).sum(axis=2)
+        return Fit(np.where(np.isfinite(cost), cost, np.inf), fit.features, slopes)
+
+    starts = seeds.points[rng.integers(len(seeds), size=len(noise))]
+    iterations = TUNING.perturbed_iterations
+    optima = descend(
+        evaluator, starts, with_prior=False, objective=perturbed, iterations=iterations
+    )
+    found = evaluator.run(optima.points)
+    return found[level.log_density(found) > level.log_density(seeds).min() - 1]

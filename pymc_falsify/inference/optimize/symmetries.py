@@ -1,0 +1,142 @@
+"""Finding the maps that carry one mode onto its copies: reflections, shifts and permutations.
+
+A map is guessed from two optima, and tested on a few points around the first. Products of maps then
+give all the other copies for one simulation each, where a descent would cost hundreds.
+"""
+
+from dataclasses import replace
+
+import numpy as np
+
+from pymc_falsify.graph.contracts import Array
+from pymc_falsify.graph.space import Space
+from pymc_falsify.inference.evaluator import Evaluator, Unfinished
+from pymc_falsify.inference.optimize import steps
+from pymc_falsify.inference.optimize.modes import Modes, precision
+from pymc_falsify.inference.optimize.steps import Optima
+from pymc_falsify.inference.proposals.symmetry import Group, Symmetry
+from pymc_falsify.inference.tuning import TUNING
+from pymc_falsify.weights import normalized
+
+
+def find_symmetry(evaluator: Evaluator, modes: Modes, known: Symmetry) -> Symmetry:
+    """`known`, extended to explain the other `modes` as copies of the first, where they are."""
+    space, first = evaluator.target.space, modes.optima[:1]
+    if known.groups:
+        first = replace(first, points=known.centre[None])
+    centre = first.points[0]
+    root = np.linalg.cholesky(np.linalg.inv(precision(space, first, 1.0)[0]))
+    widths = np.full(space.dimension, np.inf)
+    widths[~space.is_integer] = np.linalg.norm(root, axis=1) * space.spread[~space.is_integer]
+    tests = _test_points(evaluator, first, root)
+    symmetry, failures = known, 0
+    for other in modes.optima.points[1:]:
+        other = symmetry.fold(other[None])[0][0]
+        differs = np.abs(other - centre) > TUNING.mode_separation * widths
+        if not differs.any():
+            continue
+        if failures >= TUNING.symmetry_attempts:
+            break
+        candidates = _candidate_maps(space, centre, other, differs, widths)
+        images = np.stack([tests, *(_apply(each, tests) for each in candidates)], axis=1)
+        costs = evaluator.fits(images).cost
+        with np.errstate(invalid="ignore"):
+            errors = np.abs(costs[:, 1:] - costs[:, :1]).mean(axis=0)
+        allowed = TUNING.symmetry_tolerance * (1 + costs[:, 0].std())
+        generators = [
+            each for each, error in zip(candidates, errors, strict=True) if error < allowed
+        ]
+        # Maps of single columns come first. Where they hold, a joint one would only merge groups.
+        single = [each for each in generators if len(_moved_columns(each)) == 1]
+        failures += not generators
+        for generator in single or generators[:1]:
+            symmetry = _extended(evaluator, symmetry, generator, centre, widths)
+    return symmetry
+
+
+def _test_points(evaluator: Evaluator, first: Optima, root: Array) -> Array:
+    space = evaluator.target.space
+    noise = evaluator.rng.standard_normal((TUNING.n_symmetry_tests, len(root)))
+    offsets, (lower, upper) = 2 * noise @ root.T, steps.room(space, first.points)
+    offsets = np.where((offsets < lower) | (offsets > upper), -offsets, offsets)
+    return steps.moved(space, first.points, np.clip(offsets, lower / 2, upper / 2)[None])[0]
+
+
+def _candidate_maps(
+    space: Space, centre: Array, other: Array, differs: Array, widths: Array
+) -> list[Array]:
+    """Affine maps, as matrices on `(point, 1)`, that take `centre` towards `other`."""
+    maps = []
+    # Equal values have changed places. A simplex's last entry, which has no column, takes part.
+    before, after = space.embedding @ centre, space.embedding @ other
+    tolerance = np.sqrt(np.square(space.embedding) @ np.where(space.is_integer, 0, widths) ** 2)
+    changed = np.flatnonzero(np.abs(before - after) > TUNING.symmetry_tolerance * tolerance)
+    for key in (np.positive, np.abs):
+        sources, places = (changed[np.argsort(key(values[changed]))] for values in (before, after))
+        if (np.abs(key(before[sources]) - key(after[places])) < tolerance[sources]).all():
+            rows = space.embedding.copy()
+            signs = np.where(before[sources] * after[places] < 0, -1, 1) if key is np.abs else 1
+            rows[places] = space.embedding[sources] * np.reshape(signs, (-1, 1))
+            maps.append(np.eye(space.dimension + 1))
+            maps[-1][:-1, :-1] = rows[: space.dimension]
+    columns = np.flatnonzero(differs)
+    for group in [*columns[:, None], *[columns] * (len(columns) > 1)]:
+        for sign in (-1, 1):
+            maps.append(np.eye(space.dimension + 1))
+            maps[-1][group, group], maps[-1][group, -1] = sign, other[group] - sign * centre[group]
+    return maps
+
+
+def _apply(affine: Array, points: Array) -> Array:
+    return points @ affine[:-1, :-1].T + affine[:-1, -1]
+
+
+def _moved_columns(affine: Array) -> Array:
+    change = (affine != np.eye(len(affine)))[:-1]
+    return np.flatnonzero(change.any(axis=1) | change[:, :-1].any(axis=0))
+
+
+def _extended(
+    evaluator: Evaluator, symmetry: Symmetry, generator: Array, centre: Array, widths: Array
+) -> Symmetry:
+    """With one group made of `generator` and the groups that share a column with it."""
+    space, columns = evaluator.target.space, _moved_columns(generator)
+    joined = [group for group in symmetry.groups if np.isin(group.columns, columns).any()]
+    apart = [group for group in symmetry.groups if not np.isin(group.columns, columns).any()]
+    generators = [generator, np.linalg.inv(generator)]
+    generators += [each for group in joined for each in group.generators]
+    columns = np.unique(np.concatenate([_moved_columns(each) for each in generators]))
+    # The copies are tested a little inside the bounds, where rounding cannot carry them out.
+    inset = np.minimum(widths, space.spread) * TUNING.symmetry_tolerance
+    probe = np.clip(centre, space.bounds[0] + inset, space.bounds[1] - inset)
+    scale = TUNING.mode_separation * np.minimum(widths, space.spread)[columns] / 2
+    maps, images, frontier = [np.eye(len(generator))], probe[None], [np.eye(len(generator))]
+    log_priors = space.log_prior(images)
+    while frontier:
+        products = np.array([each @ old for old in frontier for each in generators])
+        points = products[:, :-1, :-1] @ probe + products[:, :-1, -1]
+        found, frontier = space.log_prior(points), []
+        for index in np.flatnonzero(found > log_priors.max() - TUNING.negligible_log_mass):
+            if (np.abs(images[:, columns] - points[index, columns]) > scale).any(axis=1).all():
+                frontier.append(products[index])
+                images = np.vstack([images, points[index]])
+                log_priors = np.append(log_priors, found[index])
+            if len(images) > TUNING.max_copies:
+                raise Unfinished(
+                    f"The fit has over {TUNING.max_copies:,} separate modes that are copies of "
+                    "one another. Narrow the priors, or order parameters that can change places."
+                )
+        maps += frontier
+    costs = evaluator.fits(images[None]).cost[0]
+    holds = costs < costs[0] + TUNING.negligible_log_mass
+    if holds.sum() <= max([len(group.weights) for group in joined], default=1):
+        return symmetry
+    block = np.array(maps)[holds][:, columns]
+    weights = normalized(log_priors[holds]) + TUNING.even_copy_share / holds.sum()
+    metric = (space.embedding / (np.abs(space.embedding) * space.spread).max(axis=1)[:, None])[
+        :, columns
+    ]
+    group = Group.of(
+        columns, block[..., columns], block[..., -1], weights, centre, metric, generators
+    )
+    return Symmetry((*apart, group), centre)

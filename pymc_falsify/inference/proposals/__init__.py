@@ -1,0 +1,1 @@
+"""Proposal densities, fitted to particles."""

@@ -1,0 +1,1 @@
+"""Sequential Monte Carlo: tempering a population from the prior to the target."""
