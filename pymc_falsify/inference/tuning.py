@@ -82,6 +82,7 @@ class Tuning:
     #: A stochastic simulator may be rough even with its noise held fixed.
     noisy_probe_length: float = 0.02
     first_damping: float = 0.1
+    near_damping: float = 1e-5
     #: Each step tries these multiples of the damping at once, since batches are cheaper.
     damping_trials: tuple[float, ...] = (0.05, 2.0)
     #: How far each trial may go towards a bound. Landing on one early traps a descent.
@@ -209,6 +210,10 @@ class Tuning:
     least_freedom: float = 5.0
     freedom_per_dimension: float = 1.0
     broad_freedom: float = 3.0
+    shear_stretch: float = 3.0
+    broad_stretch: float = 1.25
+    spreading_growth: float = 0.15
+    linear_power: float = 0.25
     plain_share: float = 0.02
     #: The halo's width in up to `few_dimensions`. Beyond, it keeps the same ratio of volumes.
     halo_width: float = 1.9

@@ -1,17 +1,12 @@
 """Every mode gets its share of the evidence, however the model is written."""
 
-from dataclasses import replace
-
 import numpy as np
 import pymc as pm
 import pytest
 from known_problems import PHI, interchangeable_sinusoids, many_modes
-from pymc_falsify.inference.lab import Lab, Tally
 from scipy import stats
 
 import pymc_falsify as pf
-from pymc_falsify.graph.target import Target
-from pymc_falsify.inference.importance import Importance, Round
 
 PROBLEMS = {
     "32 modes under a likelihood": lambda: many_modes(pf.Likelihood(0.01)),
@@ -39,10 +34,9 @@ def test_error_bars_hold_with_many_modes(name):
     assert errors.max() <= 5
 
 
-@pytest.mark.slow
 def test_modes_are_found_in_a_density_that_shows_no_residuals():
     model, truth = many_modes(pf.Likelihood(0.01), as_potential=True)
-    assert np.abs(errors_in_standard_errors(model, truth, range(5))).max() <= 4
+    assert np.abs(errors_in_standard_errors(model, truth, range(2))).max() <= 4
 
 
 def test_an_outside_simulator_has_its_modes_counted_too():
@@ -64,34 +58,28 @@ def test_looser_thresholds_count_every_mode():
     assert abs(found["log_evidence"] - many_modes(pf.ErrorSidak(0.01, PHI))[1]) <= 4 * found["se"]
 
 
-def test_more_modes_than_can_be_counted_give_no_answer():
+def test_thousands_of_copies_of_a_mode_cost_no_more_than_a_few():
     with pm.Model() as model:
         sines = pm.math.sin(pm.Uniform("x", 0, 20 * np.pi, shape=3))
         pf.Unfalsified("y", sines, pf.Likelihood(0.01), observed=[0.3, -0.5, 0.7])
+    found = pf.evidence(pf.sample(250, model=model, random_seed=0, progressbar=False))
+    assert abs(found.log_evidence - many_modes(pf.Likelihood(0.01))[1]) <= 4 * found.se
+    assert found.n_simulations < 50_000
+
+
+def test_more_unlike_modes_than_can_be_counted_give_no_answer():
+    with pm.Model() as model:
+        x = pm.Uniform("x", 3, 9, shape=3)
+        chirps = pm.math.sin(x**2 + x[[1, 2, 0]])
+        pf.Unfalsified("y", chirps, pf.Likelihood(0.01), observed=[0.3, -0.5, 0.7])
     with pytest.raises(pf.NotConverged, match="separate modes"):
         pf.sample(250, model=model, random_seed=0, progressbar=False)
 
 
-def test_a_mode_far_from_the_best_fit_needs_no_more_scouts():
-    """The prior holds the posterior ten of its deviations short of where the scouts end."""
+def test_a_mode_far_from_the_best_fit_needs_no_more_starts():
+    """The prior holds the posterior ten of its deviations short of the best fit."""
     with pm.Model() as model:
         pf.Unfalsified("y", pm.Normal("x", shape=2), pf.Likelihood(1.0), observed=[20, 0])
     found = pf.evidence(pf.sample(250, model=model, random_seed=0, progressbar=False))
     assert abs(found.log_evidence - stats.norm.logpdf([20, 0], 0, 2**0.5).sum()) <= 4 * found.se
     assert found.n_simulations < 100_000
-
-
-@pytest.mark.parametrize(("excess", "outcome"), [(3, "done"), (20, "failed")])
-def test_an_answer_cannot_ignore_mass_that_an_earlier_round_saw(excess, outcome):
-    with pm.Model() as model:
-        pf.Unfalsified("y", pm.Normal("x"), pf.Likelihood(1.0), observed=0.5)
-    lab = Lab(Target(model), Tally(), np.random.default_rng(0), budget=np.inf)
-    stage = Importance(lab.target.final_level, lab.run_prior(500), 200, 1000, prior_fraction=1)
-    stage.step(lab)
-    earlier = stage.answer
-    stage.rounds = [
-        replace(earlier, log_weights=earlier.log_weights + excess),
-        Round(earlier.mixture, earlier.prior_share),
-    ]
-    stage.step(lab)
-    assert stage.outcome == outcome

@@ -3,9 +3,12 @@
 import numpy as np
 import pytest
 from arviz_stats.base import array_stats
-from pymc_falsify.inference.mixture import Mixture
 from scipy import stats
 
+from pymc_falsify.inference.proposals.fitting import Hints, fit_mixture
+from pymc_falsify.inference.proposals.shear import Shear
+from pymc_falsify.inference.proposals.transforms import Logarithm, Marginals
+from pymc_falsify.inference.tuning import TUNING
 from pymc_falsify.weights import pareto_k
 
 
@@ -18,9 +21,15 @@ def cube(rng):
     return rng.random((3000, 8))
 
 
+def product(rng):
+    a = rng.normal(size=3000)
+    return np.exp(np.column_stack([a, 0.01 * rng.normal(size=3000) - a]))
+
+
 def fitted(shape, rng):
-    options = {"broad_share": 0.2, "iterations": 8, "max_points": 3000}
-    return Mixture.fit(shape(rng), np.ones(3000), rng, **options).with_halos(0.3, 2)
+    points = shape(rng)
+    hints = Hints((np.full(points.shape[1], -np.inf), np.full(points.shape[1], np.inf)))
+    return fit_mixture(points, np.ones(3000), hints, TUNING.importance_fit, shape is product, rng)
 
 
 @pytest.mark.parametrize(
@@ -28,10 +37,18 @@ def fitted(shape, rng):
     [
         (
             banana,
-            "shears",
+            Shear,
             lambda x: stats.norm.pdf(x[:, 0]) * stats.norm.pdf(x[:, 1], x[:, 0] ** 2, 0.05),
         ),
-        (cube, "warps", lambda x: ((x > 0) & (x < 1)).all(axis=1)),
+        (
+            product,
+            Logarithm,
+            lambda x: (
+                stats.lognorm.pdf(x[:, 0], 1)
+                * stats.lognorm.pdf(x[:, 1], 0.01, scale=1 / np.abs(x[:, 0]))
+            ),
+        ),
+        (cube, Marginals, lambda x: ((x > 0) & (x < 1)).all(axis=1)),
     ],
 )
 def test_importance_weights_average_to_one(shape, bent_by, density):
@@ -39,11 +56,11 @@ def test_importance_weights_average_to_one(shape, bent_by, density):
     mixture = fitted(shape, rng)
     points = mixture.draw(50_000, rng)
     weights = density(points) / np.exp(mixture.log_density(points))
-    assert getattr(mixture, bent_by)
+    assert any(isinstance(link, bent_by) for link in mixture.charts[0].transform.links)
     assert abs(weights.mean() - 1) <= 4 * stats.sem(weights) < 0.05
 
 
-@pytest.mark.parametrize("shape", [banana, cube])
+@pytest.mark.parametrize("shape", [banana, product, cube])
 def test_local_steps_leave_the_mixture_as_it_is(shape):
     rng = np.random.default_rng(0)
     mixture = fitted(shape, rng)

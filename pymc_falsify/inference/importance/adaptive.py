@@ -18,6 +18,7 @@ from pymc_falsify.inference.level import Level
 from pymc_falsify.inference.optimize.modes import Modes
 from pymc_falsify.inference.proposals.fitting import Hints, fit_mixture
 from pymc_falsify.inference.proposals.mixture import Mixture
+from pymc_falsify.inference.proposals.transforms import log_volume
 from pymc_falsify.inference.smc.sampler import spread_out
 from pymc_falsify.inference.tuning import TUNING
 from pymc_falsify.weights import (
@@ -46,6 +47,8 @@ class _Round:
 
     mixture: Mixture
     prior_share: float
+    #: Of the points that the mixture was fitted to.
+    fitted_volume: float = np.inf
     n_drawn: int = 0
     n_unfinished: int = 0
     batches: list[Particles] = field(default_factory=list)
@@ -68,6 +71,12 @@ class _Round:
         return (
             dominance <= TUNING.max_dominance or pareto_k(self.log_weights) <= TUNING.max_pareto_k
         )
+
+    def has_spread(self) -> bool:
+        """Whether its weighted draws fill more than the points that it was fitted to."""
+        points = self.mixture.symmetry.fold(Particles.join(self.batches).points)[0]
+        growth = log_volume(points, normalized(self.log_weights)) - self.fitted_volume
+        return growth > TUNING.spreading_growth * np.sqrt(points.shape[1] / TUNING.few_dimensions)
 
     def log_density(self, particles: Particles) -> Array:
         if self.prior_share == 1:
@@ -165,7 +174,8 @@ def _should_refit(rounds: list[_Round], wanted: float, stochastic: bool) -> bool
     if len(rounds) > TUNING.adaptive_rounds or len(latest.batches) > 1:
         return efficiency < TUNING.poor_efficiency
     worthwhile = wanted > TUNING.refit_payback * latest.effective * (1 + 1 / len(rounds))
-    return (efficiency < TUNING.good_efficiency and worthwhile) or not latest.is_trustworthy()
+    inefficient = efficiency < TUNING.good_efficiency and worthwhile
+    return inefficient or not latest.is_trustworthy() or latest.has_spread()
 
 
 def _fit(
@@ -198,7 +208,8 @@ def _fit(
     )
     # A target that fills much of the prior is best drawn from the prior itself.
     filled = float(np.exp(-max(information, 0)))
-    return _Round(mixture, 1.0 if filled > 0.5 else max(filled, TUNING.least_prior_share))
+    volume = log_volume(hints.symmetry.fold(particles.points)[0], weights)
+    return _Round(mixture, 1.0 if filled > 0.5 else max(filled, TUNING.least_prior_share), volume)
 
 
 def _flattened(log_factors: Array, weights: Array | float = 1.0) -> Array:

@@ -38,6 +38,7 @@ def approach(evaluator: Evaluator, modes: Modes, until_survivor: bool) -> None:
                 with_prior=False,
                 objective=objective,
                 iterations=TUNING.norm_iterations,
+                first_damping=TUNING.near_damping,
             )
             evaluator.run(found.points)
             if finished():

@@ -30,12 +30,13 @@ def descend(
     with_prior: bool = True,
     objective: Objective = lambda fit, rows: fit,
     iterations: int = TUNING.max_iterations,
+    first_damping: float = TUNING.first_damping,
 ) -> Optima:
     """Minimise the cost, or an `objective` of it. `growing` marks the starts with a horizon."""
     cost = evaluator.target.cost
     n, size = len(starts), len(cost.columns)
     optima = Optima.unstarted(starts, size)
-    damping, setbacks = np.full(n, TUNING.first_damping), np.zeros(n)
+    damping, setbacks = np.full(n, first_damping), np.zeros(n)
     horizons = np.geomspace(TUNING.first_horizon, 1, TUNING.n_horizons)
     growing = np.broadcast_to(growing, n)
     for iteration in range(iterations):

@@ -33,9 +33,13 @@ def perturbed_fits(evaluator: Evaluator, modes: Modes, level: Level, seeds: Part
         return Fit(np.where(np.isfinite(cost), cost, np.inf), fit.features, slopes)
 
     starts = seeds.points[rng.integers(len(seeds), size=len(noise))]
-    iterations = TUNING.perturbed_iterations
     optima = descend(
-        evaluator, starts, with_prior=False, objective=perturbed, iterations=iterations
+        evaluator,
+        starts,
+        with_prior=False,
+        objective=perturbed,
+        iterations=TUNING.perturbed_iterations,
+        first_damping=TUNING.near_damping,
     )
     found = evaluator.run(optima.points)
     return found[level.log_density(found) > level.log_density(seeds).min() - 1]

@@ -7,7 +7,7 @@ import numpy as np
 from pymc_falsify.graph.contracts import Array
 from pymc_falsify.inference.proposals.ellipsoids import Ellipsoids, freedom
 from pymc_falsify.inference.proposals.mixture import Chart, Mixture
-from pymc_falsify.inference.proposals.shear import fit_shears
+from pymc_falsify.inference.proposals.shear import Shear, fit_shears
 from pymc_falsify.inference.proposals.symmetry import Symmetry
 from pymc_falsify.inference.proposals.transforms import (
     Chain,
@@ -120,8 +120,14 @@ def _widened(chart: Chart, weight: float, tuning: FitTuning) -> Chart:
     parts = fitted.scaled((1 - broad) * (1 - tuning.halo_share))
     if tuning.halo_share:
         parts += fitted.scaled((1 - broad) * tuning.halo_share, TUNING.halo_width**easing)
-    if broad:
-        parts += _heavy_tailed(whole).scaled(broad)
+    # Where the points thin out, a shear strays from the sheet.
+    sheared = [link.column for link in chart.transform.links if isinstance(link, Shear)]
+    stretch = np.full(whole.means.shape[1], TUNING.broad_stretch**easing if sheared else 1.0)
+    stretch[sheared] = TUNING.shear_stretch
+    whole = replace(
+        whole, factors=stretch[:, None] * whole.factors, inverses=whole.inverses / stretch
+    )
+    parts += _heavy_tailed(whole).scaled(broad)
     return Chart(chart.transform, parts.scaled(weight))
 
 
@@ -151,7 +157,7 @@ def _fit_transform(
     if hints.facets is not None and (many or thorough):
         across = Chain((Linear.across_facets(points, weights, hints.facets),))
         options.append(sheared(across) if thorough else across)
-    if many or thorough:
+    if many:
         options += [
             Chain((*c.links, Marginals.fit(c.forward(points)[0], weights))) for c in options
         ]

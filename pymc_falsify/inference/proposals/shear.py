@@ -77,7 +77,10 @@ class Shear:
             left = gram[index + 1, index + 1] - coefficients @ gram[used, index + 1]
             return used, coefficients, max(left, 1e-11)
 
-        ratios = [regress(i, False)[2] / regress(i, True)[2] for i in range(len(curved))]
+        ratios = [
+            regress(i, False)[2] / regress(i, True)[2] ** TUNING.linear_power
+            for i in range(len(curved))
+        ]
         best = int(np.argmin(ratios))
         widths = []
         for linear in (True, False):
