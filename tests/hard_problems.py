@@ -1,4 +1,4 @@
-"""Problems that defeat a sampler made for unimodal fits. Each gives a model and its log evidence."""
+"""Problems far from a smooth, single peak. Each gives a model and its log evidence."""
 
 import numpy as np
 import pymc as pm

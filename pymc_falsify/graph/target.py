@@ -115,7 +115,7 @@ class Target:
         residuals, log_weights, predictions = [], [], list(self._located)
         for piece in self._pieces:
             terms = [Term.from_marker(node) for node in _markers(piece)]
-            fixed = [term for term in terms if not len(self.space.columns_of(term.rule.inputs))]
+            fixed = [term for term in terms if not len(self.space.columns_of([*term.rule.inputs]))]
             if not (_is_marked(piece) and fixed):
                 fixed = [term for term in fixed if not term.rule.exact]
             residuals += [term.rule.misfit(term.prediction, term.observed) for term in fixed]

@@ -62,7 +62,9 @@ def infer(evaluator: Evaluator, settings: Settings, history: History) -> Outcome
     Unfinished
     """
     final, starts = Level.final(evaluator.target), history.starts
-    size, estimate, sample, levels = settings.particles, None, None, list[Population]()
+    size, levels = settings.particles, list[Population]()
+    estimate: Estimate | None = None
+    sample: ImportanceSample | None = None
     while True:
         history.stage, accuracy = "modes", evaluator.accuracy
         prior, modes = search_modes(evaluator, size, True, starts)

@@ -66,6 +66,7 @@ class Tuning:
     max_waves: int = 9
     #: The accepted chance of overlooking a mode that is as easy to reach as the others.
     mode_risk: float = 0.002
+    unseen_share: float = 0.003
     max_modes: int = 300
     #: A mode this far below the heaviest holds under a thousandth of the mass.
     heavy_log_mass: float = 7.0
@@ -135,7 +136,9 @@ class Tuning:
     # Symmetries.
     #: Optima are separate if a coordinate differs by so many of its standard deviations.
     mode_separation: float = 4.0
-    n_symmetry_tests: int = 8
+    n_symmetry_tests: int = 16
+    nearest_test: float = 0.02
+    symmetry_share: float = 0.05
     #: In nats, and in standard deviations: optima are located only so well.
     symmetry_tolerance: float = 0.2
     symmetry_attempts: int = 6
@@ -214,7 +217,7 @@ class Tuning:
     broad_stretch: float = 1.25
     spreading_growth: float = 0.15
     linear_power: float = 0.25
-    plain_share: float = 0.02
+    plain_share: float = 0.2
     #: The halo's width in up to `few_dimensions`. Beyond, it keeps the same ratio of volumes.
     halo_width: float = 1.9
     few_dimensions: int = 5

@@ -119,7 +119,9 @@ def reweight(
     stochastic, rounds, refit = evaluator.target.is_stochastic, list[_Round](), not fixed
     if fixed:
         rounds.append(_Round(fixed.estimate.proposal, fixed.prior_share))
-    hints = fixed.estimate.hints if fixed else modes.hints(evaluator, seeds, 1.0, TUNING.max_modes)
+    hints = (
+        fixed.estimate.hints if fixed else modes.hints(evaluator, seeds, level, TUNING.max_modes)
+    )
     thorough, n_spread = False, 0
     while True:
         if refit and rounds and not stochastic:

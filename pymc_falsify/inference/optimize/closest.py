@@ -50,7 +50,7 @@ def approach(evaluator: Evaluator, modes: Modes, until_survivor: bool) -> None:
 
 
 def _norm(fit: Fit, rows: Array, power: float, n_residuals: int) -> Fit:
-    """The logarithm of a norm of the residuals, scaled so that the optimiser's tolerances suit it."""
+    """A norm of the residuals, scaled so that the optimiser's tolerances suit it."""
     residuals = fit.features[..., :n_residuals]
     largest = np.abs(residuals).max(axis=-1, keepdims=True) + 1e-300
     shares = np.abs(residuals / largest) ** (power - 1)

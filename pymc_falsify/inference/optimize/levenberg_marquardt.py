@@ -138,7 +138,7 @@ def _iterate(
     tried = np.ones_like(going) if evaluator.target.is_stochastic else going
     trials = steps.moved(space, points[tried], moves[tried])
     fits = objective(evaluator.fits(trials, seed), rows[tried])
-    # The undamped step leaves the floor of a curved valley. Another with the same Jacobian returns to it.
+    # The undamped step leaves the floor of a curved valley. A second from there returns to it.
     long = slice(1)
     remaining = fits.slopes[:, long] - here.slopes[tried, None]
     remaining = np.nan_to_num(

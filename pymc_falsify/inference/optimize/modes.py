@@ -9,6 +9,7 @@ from pymc_falsify.graph.contracts import Array
 from pymc_falsify.graph.particles import Particles
 from pymc_falsify.graph.space import Space
 from pymc_falsify.inference.evaluator import Evaluator
+from pymc_falsify.inference.level import Level
 from pymc_falsify.inference.optimize import steps
 from pymc_falsify.inference.optimize.steps import Optima
 from pymc_falsify.inference.proposals.ellipsoids import Ellipsoids
@@ -20,7 +21,7 @@ from pymc_falsify.weights import normalized
 
 @dataclass(frozen=True)
 class Modes:
-    """Distinct optima, in one cell of the `symmetry`, the heaviest first."""
+    """Distinct optima, none a copy of another under the `symmetry`, the heaviest first."""
 
     optima: Optima
     #: How many descents reached each.
@@ -40,16 +41,15 @@ class Modes:
     def cluster(cls, space: Space, optima: Optima, symmetry: Symmetry, temperature: float) -> Self:
         """Merge the optima that lie within another's ellipsoid, or within an image of it."""
         optima = optima[np.isfinite(optima.costs)]
-        if symmetry.groups:
-            optima = _folded(space, optima, symmetry)
         optima = optima[np.argsort(optima.costs / temperature - space.log_prior(optima.points))]
-        scaled = (optima.points / space.spread)[:, ~space.is_integer]
+        folded, cells = symmetry.fold(optima.points)
         indices = np.rint(optima.points[:, space.is_integer])
         precisions = precision(space, optima, temperature)
         left, leaders, hits = np.arange(len(optima)), [], []
         while len(left):
-            offsets = scaled[left] - scaled[left[0]]
-            near = (offsets @ precisions[left[0]] * offsets).sum(axis=1) < 2 + scaled.shape[1]
+            beside = symmetry.unfold(folded[left], cells[np.full(len(left), left[0])])
+            offsets = ((beside - beside[0]) / space.spread)[:, ~space.is_integer]
+            near = (offsets @ precisions[left[0]] * offsets).sum(axis=1) < 2 + offsets.shape[1]
             near &= (indices[left] == indices[left[0]]).all(axis=1)
             near[0] = True
             leaders.append(left[0])
@@ -63,12 +63,12 @@ class Modes:
         log_volumes = -np.linalg.slogdet(precision(space, self.optima, temperature))[1] / 2
         return space.log_prior(self.optima.points) - self.optima.costs / temperature + log_volumes
 
-    def hints(self, evaluator: Evaluator, sample: Particles, beta: float, most: int) -> Hints:
+    def hints(self, evaluator: Evaluator, sample: Particles, level: Level, most: int) -> Hints:
         """What a proposal for the level of `sample` should know, with at `most` so many modes."""
         space = evaluator.target.space
         if not len(self.optima):
             return Hints(space.bounds)
-        temperature = self.temperature(evaluator, sample, beta)
+        temperature = self.temperature(evaluator, sample, level)
         shares = normalized(self.log_masses(space, temperature))
         chosen = np.argsort(-shares)[
             : min(most, np.count_nonzero(shares > TUNING.least_mode_share))
@@ -89,12 +89,14 @@ class Modes:
         means[:, others] = sample.points[:, others].mean(axis=0)
         roots = np.tile(np.diag(widths), (len(optima), 1, 1))
         roots[:, free[:, None], free] = space.spread[free, None] * root
+        means, roots = self.symmetry.fold_ellipsoids(means, roots)
         modes = Ellipsoids.of_roots(shares[chosen], means, roots)
         nearest = (modes.distances(means) + np.diag(np.full(len(means), np.inf))).min()
-        apart = (self.isolated(space) & self.optima.converged)[chosen].all() and len(
-            modes
-        ) <= TUNING.max_charts
-        apart = apart and nearest > TUNING.apart_distance + space.dimension
+        peaks = (self.isolated(space) & self.optima.converged)[chosen]
+        apart = (
+            shares[chosen] @ peaks > 1 - TUNING.unseen_share
+            and nearest > TUNING.apart_distance + space.dimension
+        )
         return Hints(space.bounds, modes, bool(apart), self.symmetry, self.facets)
 
     def isolated(self, space: Space) -> Array:
@@ -106,17 +108,23 @@ class Modes:
         stiff = np.linalg.eigvalsh(curvatures)[:, 0] > TUNING.ridge_curvature / 2
         return stiff & ~flat.all(axis=1)
 
-    def temperature(self, evaluator: Evaluator, sample: Particles, beta: float) -> float:
-        """That at which the best mode has the typical cost of `sample`, by equipartition."""
+    def temperature(self, evaluator: Evaluator, sample: Particles, level: Level) -> float:
+        """That at which the best mode has the typical cost of `sample`, by equipartition,
+        or that of the `level` itself if it is lower."""
         if not evaluator.target.terms:
-            return 1 / max(beta, 1e-300)
-        chosen = sample.points[:: max(1, len(sample) // TUNING.n_checked)][: TUNING.n_checked]
-        costs, best = evaluator.fits(chosen[:, None]).cost, self.optima.costs.argmin()
+            return 1 / max(level.beta, 1e-300)
+        chosen = sample[:: max(1, len(sample) // TUNING.n_checked)][: TUNING.n_checked]
+        costs, best = evaluator.fits(chosen.points[:, None]).cost[:, 0], self.optima.costs.argmin()
+        if not np.isfinite(costs).all():
+            return float(np.finfo(np.float32).max)
         excess = max(np.median(costs) - self.optima.costs[best], costs.std(), 1e-12)
         stiffness = np.linalg.eigvalsh(self.optima.curvatures[best]).clip(0)
         temperature = 2 * excess / len(stiffness)
         constrained = max((stiffness / (stiffness + temperature)).sum(), 1)
-        return float(2 * excess / constrained) if np.isfinite(excess) else 1e300
+        # A population in another basin is far above the mode. The level's own slope then tells.
+        penalty = np.ptp(level.log_factor(chosen))
+        steepness = penalty / np.ptp(costs) if penalty and costs.std() else 0
+        return float(1 / max(constrained / (2 * excess), steepness))
 
 
 @np.errstate(all="ignore")
@@ -129,18 +137,3 @@ def precision(space: Space, optima: Optima, temperature: float) -> Array:
     pressing = np.where(gradients > 0, -lower, upper) * np.abs(gradients) < 1
     diagonal = np.maximum(prior_curvature, 1) + np.where(pressing, gradients**2, 0)
     return optima.curvatures / temperature + diagonal[..., None] * np.eye(diagonal.shape[1])
-
-
-def _folded(space: Space, optima: Optima, symmetry: Symmetry) -> Optima:
-    free, spread = ~space.is_integer, space.spread[~space.is_integer]
-    points, cells = symmetry.fold(optima.points)
-    probes = steps.moved(space, points, np.tile(np.eye(len(spread)), (len(points), 1, 1)))
-    images = symmetry.unfold(probes.reshape(-1, space.dimension), cells.repeat(len(spread), axis=0))
-    maps = (images.reshape(probes.shape) - optima.points[:, None])[..., free] / spread
-    gradients = (maps @ optima.gradients[..., None])[..., 0]
-    # Rounding may carry the image of an optimum on a bound just beyond it.
-    points = np.clip(points, *space.bounds)
-    folded = replace(
-        optima, points=points, gradients=gradients, curvatures=maps @ optima.curvatures @ maps.mT
-    )
-    return folded[np.isfinite(space.log_prior(points))]

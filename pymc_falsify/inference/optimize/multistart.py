@@ -18,6 +18,7 @@ from pymc_falsify.inference.optimize.steps import Optima
 from pymc_falsify.inference.optimize.symmetries import find_symmetry
 from pymc_falsify.inference.proposals.symmetry import Symmetry
 from pymc_falsify.inference.tuning import TUNING
+from pymc_falsify.weights import normalized
 
 
 def find_modes(evaluator: Evaluator, prior: Particles, n_starts: int, given: Array | None) -> Modes:
@@ -27,9 +28,9 @@ def find_modes(evaluator: Evaluator, prior: Particles, n_starts: int, given: Arr
         return Modes.none(space)
     candidates = prior[np.isfinite(prior.log_weight)]
     merit = _merit(evaluator, candidates)
-    opaque = is_opaque(evaluator, candidates.points[np.argsort(merit)[: TUNING.n_symmetry_tests]])
+    opaque = is_opaque(evaluator, candidates.points[np.argsort(merit)[: TUNING.least_starts]])
     modes, optima, symmetry = Modes.none(space), Modes.none(space).optima, Symmetry()
-    n_known, best_cost = 0, np.inf
+    best_cost, centre = np.inf, optima
     for wave in range(TUNING.max_waves):
         n = max(n_starts, len(optima))
         if len(candidates) < TUNING.draws_per_start * n and wave:
@@ -54,17 +55,24 @@ def find_modes(evaluator: Evaluator, prior: Particles, n_starts: int, given: Arr
             modes = _with_measured_curvature(evaluator, modes, temperature)
         heavy, isolated = _classify(evaluator, modes, temperature)
         if heavy.sum() > 1 and isolated[0]:
-            copies = replace(modes, optima=modes.optima[heavy & isolated])
-            symmetry = find_symmetry(evaluator, copies, symmetry)
+            centre = centre if symmetry.groups else modes.optima[:1]
+            others = modes.optima.points[heavy & isolated]
+            symmetry = find_symmetry(evaluator, centre, others, symmetry)
             if symmetry is not modes.symmetry:
                 modes = Modes.cluster(space, optima, symmetry, temperature)
                 heavy, isolated = _classify(evaluator, modes, temperature)
-        count, hits = max(np.count_nonzero(heavy & isolated), 1), modes.hits[heavy].sum()
+        count, hits = max(int((heavy & isolated).sum()), 1), modes.hits[heavy].sum()
         # So many descents would not all have missed one of count + 1 modes of like reach.
         enough = hits >= np.log((count + 1) / TUNING.mode_risk) / np.log1p(1 / count)
-        improved = optima.costs.min() < best_cost - TUNING.heavy_log_mass * temperature
-        growing, n_known, best_cost = count > max(n_known, 1), count, optima.costs.min()
-        if count > TUNING.max_modes or (growing and not enough and wave == TUNING.max_waves - 1):
+        # By the Good-Turing estimate, as much is unseen as has been seen only once.
+        shares = normalized(modes.log_masses(space, temperature))
+        unseen = shares[heavy & isolated & (modes.hits == 1)].sum()
+        counting = count > 1 and (not enough or unseen > TUNING.unseen_share)
+        improved, best_cost = (
+            optima.costs.min() < best_cost - TUNING.heavy_log_mass * temperature,
+            optima.costs.min(),
+        )
+        if count > TUNING.max_modes or (counting and wave == TUNING.max_waves - 1):
             raise Unfinished(
                 f"The fit has at least {count} separate modes, and more keep turning up. "
                 "Narrow the priors, or order parameters that can change places."
@@ -72,7 +80,7 @@ def find_modes(evaluator: Evaluator, prior: Particles, n_starts: int, given: Arr
         # A few more waves go for a best fit that is new or seldom reached, whatever it costs.
         few_waves, more_waves = (wave + 1 < most for most in TUNING.patient_waves)
         doubtful = more_waves and (improved or hits < TUNING.least_hits)
-        if wave and not doubtful and (enough or not (growing or few_waves)):
+        if wave and not (counting or doubtful or (few_waves and not enough)):
             break
     if len(modes.optima) and target.cost.record_lengths and not opaque:
         modes = _with_facets(evaluator, modes)
@@ -133,7 +141,7 @@ def _classify(evaluator: Evaluator, modes: Modes, temperature: float) -> tuple[A
 
 
 def _with_measured_curvature(evaluator: Evaluator, modes: Modes, temperature: float) -> Modes:
-    n = np.count_nonzero(_classify(evaluator, modes, temperature)[0])
+    n = int(_classify(evaluator, modes, temperature)[0].sum())
     n = min(n, max(2, TUNING.curvature_budget // modes.optima.gradients.shape[1] ** 2))
     return replace(
         modes, optima=quasi_newton.measure_curvature(evaluator, modes.optima[:n]) + modes.optima[n:]
@@ -167,8 +175,14 @@ def _choose_starts(evaluator: Evaluator, candidates: Particles, n: int, modes: M
     rankings = [order, best[np.argsort(-distances.min(axis=1, initial=np.inf))]]
     if len(modes.optima):
         known = modes.optima[: TUNING.move_modes]
-        folded = modes.symmetry.fold(candidates.points)[0]
-        offsets = ((folded - known.points[:, None]) / space.spread)[..., ~space.is_integer]
+        folded, cells = (
+            modes.symmetry.fold(candidates.points)[0],
+            modes.symmetry.cells(known.points),
+        )
+        beside = np.array(
+            [modes.symmetry.unfold(folded, np.tile(cell, (len(folded), 1))) for cell in cells]
+        )
+        offsets = ((beside - known.points[:, None]) / space.spread)[..., ~space.is_integer]
         rises = (offsets @ known.curvatures * offsets).sum(axis=2) / 2
         expected = (rises + (known.costs - known.costs.min())[:, None]).min(axis=0)
         both = Particles.join([evaluator.run(known.points[[known.costs.argmin()]]), candidates])

@@ -24,7 +24,7 @@ def perturbed_fits(evaluator: Evaluator, modes: Modes, level: Level, seeds: Part
     rng, size = evaluator.rng, len(modes.precisions)
     # Uniform noise of unit variance fills a box, and a sum of many is Gaussian.
     noise = np.sqrt(3) * rng.uniform(-1, 1, (TUNING.n_perturbed, size))
-    noise *= np.sqrt(modes.temperature(evaluator, seeds, 1.0) * modes.precisions)
+    noise *= np.sqrt(modes.temperature(evaluator, seeds, level) * modes.precisions)
 
     def perturbed(fit: Fit, rows: Array) -> Fit:
         slopes, own = fit.slopes.copy(), noise[rows, None]

@@ -118,5 +118,11 @@ def measure_curvature(evaluator: Evaluator, optima: Optima) -> Optima:
     second[:, i, j] = second[:, j, i] = double - single[:, i] - single[:, j] + here
     finite, curvatures = np.isfinite(costs).all(axis=1), optima.curvatures.copy()
     back = (vectors / lengths[:, None])[finite]
-    curvatures[finite] = back @ steps.positive(second[finite]) @ back.mT
-    return replace(optima, curvatures=curvatures)
+    second = steps.positive(second[finite])
+    curvatures[finite] = back @ second @ back.mT
+    # BFGS may take a place on the floor of a valley for its end. Newton's decrement tells.
+    slopes = (2 * single - here * 1.5 - double[:, i == j] / 2)[finite, :, None]
+    decrement = (slopes * np.linalg.solve(second + 1e-9 * np.eye(size), slopes)).sum(axis=(1, 2))
+    converged = optima.converged.copy()
+    converged[finite] &= (decrement < 1) | centre[finite].any(axis=(1, 2))
+    return replace(optima, curvatures=curvatures, converged=converged)

@@ -1,36 +1,32 @@
 """Finding the maps that carry one mode onto its copies: reflections, shifts and permutations.
 
-A map is guessed from two optima, and tested on a few points around the first. Products of maps then
+A map is guessed from two optima, and tested at points from the first out to the prior. Products of maps then
 give all the other copies for one simulation each, where a descent would cost hundreds.
 """
 
-from dataclasses import replace
+from itertools import compress
 
 import numpy as np
 
 from pymc_falsify.graph.contracts import Array
 from pymc_falsify.graph.space import Space
 from pymc_falsify.inference.evaluator import Evaluator, Unfinished
-from pymc_falsify.inference.optimize import steps
-from pymc_falsify.inference.optimize.modes import Modes, precision
+from pymc_falsify.inference.optimize.modes import precision
 from pymc_falsify.inference.optimize.steps import Optima
 from pymc_falsify.inference.proposals.symmetry import Group, Symmetry
 from pymc_falsify.inference.tuning import TUNING
 from pymc_falsify.weights import normalized
 
 
-def find_symmetry(evaluator: Evaluator, modes: Modes, known: Symmetry) -> Symmetry:
-    """`known`, extended to explain the other `modes` as copies of the first, where they are."""
-    space, first = evaluator.target.space, modes.optima[:1]
-    if known.groups:
-        first = replace(first, points=known.centre[None])
-    centre = first.points[0]
-    root = np.linalg.cholesky(np.linalg.inv(precision(space, first, 1.0)[0]))
+def find_symmetry(evaluator: Evaluator, first: Optima, others: Array, known: Symmetry) -> Symmetry:
+    """`known`, extended to explain the `others` as copies of the `first` optimum, if they are."""
+    space, centre = evaluator.target.space, first.points[0]
+    variances = np.diag(np.linalg.inv(precision(space, first, 1.0)[0]))
     widths = np.full(space.dimension, np.inf)
-    widths[~space.is_integer] = np.linalg.norm(root, axis=1) * space.spread[~space.is_integer]
-    tests = _test_points(evaluator, first, root)
+    widths[~space.is_integer] = np.sqrt(np.abs(variances)) * space.spread[~space.is_integer]
+    tests = _test_points(evaluator, centre)
     symmetry, failures = known, 0
-    for other in modes.optima.points[1:]:
+    for other in others:
         other = symmetry.fold(other[None])[0][0]
         differs = np.abs(other - centre) > TUNING.mode_separation * widths
         if not differs.any():
@@ -41,11 +37,13 @@ def find_symmetry(evaluator: Evaluator, modes: Modes, known: Symmetry) -> Symmet
         images = np.stack([tests, *(_apply(each, tests) for each in candidates)], axis=1)
         costs = evaluator.fits(images).cost
         with np.errstate(invalid="ignore"):
-            errors = np.abs(costs[:, 1:] - costs[:, :1]).mean(axis=0)
-        allowed = TUNING.symmetry_tolerance * (1 + costs[:, 0].std())
-        generators = [
-            each for each, error in zip(candidates, errors, strict=True) if error < allowed
-        ]
+            rises = costs[:, :1] - costs[:, 0].min()
+            allowed = TUNING.symmetry_tolerance + TUNING.symmetry_share * rises
+            agree = np.abs(costs[:, 1:] - costs[:, :1]) < allowed
+        # A map need not keep every point within the prior.
+        tested = np.isfinite(costs[:, 1:] + costs[:, :1]).sum(axis=0)
+        holds = agree.sum(axis=0) >= np.maximum(tested - 1, len(tests) / 4)
+        generators = list(compress(candidates, holds))
         # Maps of single columns come first. Where they hold, a joint one would only merge groups.
         single = [each for each in generators if len(_moved_columns(each)) == 1]
         failures += not generators
@@ -54,12 +52,11 @@ def find_symmetry(evaluator: Evaluator, modes: Modes, known: Symmetry) -> Symmet
     return symmetry
 
 
-def _test_points(evaluator: Evaluator, first: Optima, root: Array) -> Array:
-    space = evaluator.target.space
-    noise = evaluator.rng.standard_normal((TUNING.n_symmetry_tests, len(root)))
-    offsets, (lower, upper) = 2 * noise @ root.T, steps.room(space, first.points)
-    offsets = np.where((offsets < lower) | (offsets > upper), -offsets, offsets)
-    return steps.moved(space, first.points, np.clip(offsets, lower / 2, upper / 2)[None])[0]
+def _test_points(evaluator: Evaluator, centre: Array) -> Array:
+    """Any two peaks look alike from near by, so only distant points tell a true symmetry."""
+    space, n = evaluator.target.space, TUNING.n_symmetry_tests
+    offsets = np.nan_to_num(space.draw(n, evaluator.rng) - centre) * ~space.is_integer
+    return centre + np.geomspace(TUNING.nearest_test, 1, n)[:, None] * offsets
 
 
 def _candidate_maps(
@@ -139,4 +136,4 @@ def _extended(
     group = Group.of(
         columns, block[..., columns], block[..., -1], weights, centre, metric, generators
     )
-    return Symmetry((*apart, group), centre)
+    return Symmetry((*apart, group))

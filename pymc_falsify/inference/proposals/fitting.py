@@ -49,7 +49,7 @@ def fit_mixture(
     most = max(tuning.points, tuning.points_per_dimension * dimension) * (1 + thorough)
     points, weights = _thinned(points, weights, most, rng)
     points, owners = hints.symmetry.fold(points)[0], np.zeros(len(points), dtype=int)
-    if modes is not None and hints.are_apart:
+    if modes is not None and (separate := hints.are_apart and len(modes) <= TUNING.max_charts):
         owners = modes.log_densities(modes.distances(points)).argmax(axis=0)
     shares, charts = np.bincount(owners, weights), []
     for index in np.argsort(-shares)[: np.count_nonzero(shares)]:
@@ -57,13 +57,16 @@ def fit_mixture(
         if index != shares.argmax() and len(own[0]) < TUNING.points_per_term * dimension:
             continue
         chart = _fit_chart(*own, hints, tuning, thorough, rng)
-        if modes is not None and (hints.are_apart or len(modes) == 1):
-            chart = _better(chart, modes[[index]].scaled(1 / modes.weights[index]), *own)
+        if modes is not None:
+            laplace = modes[[index]] if separate else modes
+            chart = _better(chart, laplace.scaled(1 / laplace.weights.sum()), *own)
         # A small mode gets more than its share, so that its weight is measured well.
         charts.append(_widened(chart, shares[index] ** TUNING.share_power, tuning))
     total = sum(chart.components.weights.sum() for chart in charts)
     # Where the points thin out, a transform strays from the sheet.
-    plain = _heavy_tailed(_ellipsoid(points, weights)).scaled(total * TUNING.plain_share)
+    plain = _heavy_tailed(_ellipsoid(points, weights)).scaled(
+        total * tuning.broad_share * TUNING.plain_share
+    )
     if modes is not None:
         found = Mixture(tuple(charts)).log_density(modes.means)
         due = np.diag(modes.log_densities(modes.distances(modes.means)))
@@ -90,8 +93,8 @@ def _fit_chart(
     entries = dimension * (dimension + 3) * (1 + dimension / TUNING.costly_dimensions)
     needed = TUNING.points_per_component + TUNING.points_per_entry * entries
     count = int(np.clip(size / needed, 1, TUNING.max_components[thorough]))
-    if count > 1 and hints.modes is not None and not hints.are_apart:
-        peaks = np.count_nonzero(hints.modes.weights > TUNING.own_component_share)
+    if count > 1 and hints.modes is not None and len(hints.modes) > TUNING.max_charts:
+        peaks = int((hints.modes.weights > TUNING.own_component_share).sum())
         count = max(count, min(peaks, int(size / (TUNING.points_per_term * dimension))))
     if count == 1:
         return Chart(transform, whole + whole)
@@ -109,7 +112,7 @@ def _better(chart: Chart, laplace: Ellipsoids, points: Array, weights: Array) ->
     n_parameters = len(fitted.components) * dimension * (dimension + 3) / 2
     own, other = (Mixture((c,)).log_density(points) for c in (fitted, Chart(Chain(), laplace)))
     wins = weights @ (own - other) > n_parameters * (weights @ weights)
-    return chart if wins else Chart(Chain(), laplace + laplace)
+    return chart if wins else Chart(Chain(), laplace + _ellipsoid(points, weights))
 
 
 def _widened(chart: Chart, weight: float, tuning: FitTuning) -> Chart:

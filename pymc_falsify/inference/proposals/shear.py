@@ -60,7 +60,7 @@ class Shear:
         centre, scale, _ = moments(points, weights)
         standard = (points - centre) / scale
         ends = np.quantile(standard[:, curved], [0.002, 0.998], axis=0) + np.array([[0], [1e-9]])
-        knots = np.linspace(*ends, n_knots).T
+        knots = np.linspace(ends[0], ends[1], n_knots).T
         terms = _terms(standard, curved, straight, degree, knots)
         # Each term's factors, where a spline counts as a power of its column.
         splined = np.repeat(1 + np.arange(len(curved)), max(n_knots - 2, 0))
@@ -133,7 +133,7 @@ def _curved_blocks(points: Array, weights: Array) -> list[Array]:
     products = standard.T[pairs[0]] * standard.T[pairs[1]]
     cubes = standard.T**3
     products = np.vstack([products, cubes - (cubes * standard.T @ weights)[:, None] * standard.T])
-    pairs = tuple(np.append(each, np.arange(dimension)) for each in pairs)
+    pairs = np.append(pairs[0], range(dimension)), np.append(pairs[1], range(dimension))
     spread = np.sqrt(products**2 @ weights - (products @ weights) ** 2 + 1e-12)
     shares = np.square(products @ (weights[:, None] * residuals) / spread[:, None]).T
     own = np.arange(dimension)[:, None]

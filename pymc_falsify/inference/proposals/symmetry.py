@@ -4,7 +4,7 @@ Space is divided into cells, one around each copy. A proposal draws a point in t
 maps it into a cell chosen at random. Its density is exact whether or not the model is symmetric.
 """
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Self
 
 import numpy as np
@@ -49,7 +49,6 @@ class Symmetry:
     """Groups that act on separate columns, so that their product need not be listed."""
 
     groups: tuple[Group, ...] = ()
-    centre: Array = field(default_factory=lambda: np.zeros(0))
 
     def cells(self, points: Array) -> Array:
         cells = np.empty((len(points), len(self.groups)), dtype=int)
@@ -68,6 +67,12 @@ class Symmetry:
             shifted = points[:, group.columns] - group.offsets[cell]
             folded[:, group.columns] = np.einsum("nij,nj->ni", group.inverses[cell], shifted)
         return folded, cells
+
+    def fold_ellipsoids(self, means: Array, roots: Array) -> tuple[Array, Array]:
+        (folded, cells), roots = self.fold(means), roots.copy()
+        for group, cell in zip(self.groups, cells.T, strict=True):
+            roots[:, group.columns] = group.inverses[cell] @ roots[:, group.columns]
+        return folded, roots
 
     def unfold(self, folded: Array, cells: Array) -> Array:
         points = folded.copy()

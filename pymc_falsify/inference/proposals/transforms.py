@@ -163,6 +163,10 @@ class Marginals:
         levels = np.cumsum(weights[order], axis=1) - weights[order] / 2
         ordered = np.take_along_axis(points.T, order, axis=1)
         knots = np.array([np.interp(LEVELS, *pair) for pair in zip(levels, ordered, strict=True)])
+        # The end pieces rest on few points, and go on for ever. So neither may be the steepest.
+        widths = np.diff(knots) / np.diff(SCORES)
+        knots[:, 0] = knots[:, 1] - widths[:, :2].max(axis=1) * (SCORES[1] - SCORES[0])
+        knots[:, -1] = knots[:, -2] + widths[:, -2:].max(axis=1) * (SCORES[-1] - SCORES[-2])
         columns = np.flatnonzero((np.diff(knots) > 0).all(axis=1))
         scores, slopes = _interpolate(points[:, columns], knots[columns], SCORES)
         before, after = (moments(x, weights)[1] for x in (points[:, columns], scores))

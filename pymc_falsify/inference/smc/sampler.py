@@ -100,7 +100,7 @@ def _rejuvenate(
     """
     space, rng, n = evaluator.target.space, evaluator.rng, len(particles)
     sweeps = TUNING.least_sweeps + TUNING.sweeps_per_dimension * space.dimension
-    hints = modes.hints(evaluator, particles, level.beta, TUNING.move_modes)
+    hints = modes.hints(evaluator, particles, level, TUNING.move_modes)
     # On the way, lag compounds only in many dimensions.
     rounds = min(1 + space.dimension // TUNING.dimensions_per_refit, TUNING.max_refits)
     for _ in range(TUNING.max_refits if is_final(level) else rounds):
@@ -115,8 +115,11 @@ def _rejuvenate(
         )
         before, particles = particles, visits[-1]
         rises = level.log_density(particles) - level.log_density(before)
-        folded = (modes.symmetry.fold(each.points)[0] for each in (particles, before))
-        growth = np.subtract(*(log_volume(each, np.full(n, 1 / n)) for each in folded))
+        volumes = [
+            log_volume(modes.symmetry.fold(each.points)[0], np.full(n, 1 / n))
+            for each in (before, particles)
+        ]
+        growth = volumes[1] - volumes[0]
         rising = rises.mean() > TUNING.drift_errors * rises.std() / np.sqrt(n)
         if not rising and growth < TUNING.settled_growth + space.dimension**2 / n:
             break
