@@ -8,6 +8,7 @@ from pymc_falsify.analysis import (
     compare_posteriors,
     kernel_regression,
     plot_class_probabilities,
+    plot_emulator,
     plot_fit,
     plot_progress,
     plot_residual_checks,
@@ -24,7 +25,7 @@ from pymc_falsify.errors.api import (
     shared,
 )
 from pymc_falsify.graph.stochastic import batched
-from pymc_falsify.inference import SMC, BestFit, best_fit, sample, sample_classes, sample_rejection
+from pymc_falsify.inference import SMC, BestFit, best_fit, next_runs, sample, sample_classes, sample_rejection
 from pymc_falsify.io import read_ground_motion
 from pymc_falsify.results import (
     Evidence,
@@ -45,6 +46,7 @@ from pymc_falsify.rules import (
     Residuals,
     Unfalsified,
 )
+from pymc_falsify.simulators.emulator import Emulator
 from pymc_falsify.simulators.external import External
 from pymc_falsify.simulators.features import natural_frequencies, peak_frequencies, power_spectrum
 from pymc_falsify.simulators.ode import ODE, Signal
@@ -56,6 +58,7 @@ __all__ = [
     "ODE",
     "SMC",
     "BestFit",
+    "Emulator",
     "ErrorBH",
     "ErrorSidak",
     "Evidence",
@@ -85,10 +88,12 @@ __all__ = [
     "kernel_regression",
     "leave_one_out",
     "natural_frequencies",
+    "next_runs",
     "of_measured",
     "of_predicted",
     "peak_frequencies",
     "plot_class_probabilities",
+    "plot_emulator",
     "plot_fit",
     "plot_progress",
     "plot_residual_checks",

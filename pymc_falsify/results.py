@@ -24,6 +24,8 @@ RECORD_KEY = "pymc_falsify_record"
 CHECKS_KEY = "pymc_falsify_residual_checks"
 #: Chains further apart than this many standard errors did not sample the same thing.
 MAX_DISAGREEMENT = 5.0
+#: An emulator's error beyond this is too far from Gaussian for a standard error to describe.
+MAX_EMULATOR_SE = 0.5
 
 type Identity = list[dict[str, str]]
 type Verdict = Literal["survives", "falsified", "no survivor", "not converged"]
@@ -60,17 +62,23 @@ class Evidence:
     log_evidence : float
         Its logarithm, -inf when nothing survives.
     se : float
-        The Monte Carlo standard error of `log_evidence`.
+        The standard error of `log_evidence`: that of Monte Carlo, and of any emulator.
     n_simulations : int
         Simulations spent, over all chains.
     log_upper_bound : float or None
         When none of a fixed set of draws survived, a 95% upper bound on the log evidence.
+    emulator_se : float or None
+        The part of `se` that is due to an emulator, and that only more runs can reduce.
+    emulator_share : float or None
+        The share of the posterior that rests on an emulator's error, and could move with more runs.
     """
 
     log_evidence: float
     se: float
     n_simulations: int
     log_upper_bound: float | None = None
+    emulator_se: float | None = None
+    emulator_share: float | None = None
 
 
 @dataclass
@@ -100,6 +108,9 @@ class Record:
     n_unfinished: int = 0
     solver_accuracy: float = 1.0
     log_upper_bound: float | None = None
+    #: See `Evidence`. The chains' standard errors leave the emulator's out.
+    emulator_se: float | None = None
+    emulator_share: float | None = None
     #: Columns of the tables that `evidence_path` and `run_history` return.
     path: dict[str, list[float]] = field(default_factory=dict)
     history: dict[str, list[float]] = field(default_factory=dict)
@@ -174,7 +185,8 @@ def evidence(idata: xr.DataTree) -> Evidence:
             f"errors of {errors.round(3).tolist()}. Sample again with more particles.",
             idata,
         )
-    return Evidence(log_evidence, se, n_simulations)
+    se = float(np.hypot(se, record.emulator_se or 0))
+    return Evidence(log_evidence, se, n_simulations, None, record.emulator_se, record.emulator_share)
 
 
 def pool(log_evidences: Array, errors: Array) -> tuple[float, float]:

@@ -2,6 +2,7 @@
 
 from pymc_falsify.analysis.bands import bands
 from pymc_falsify.analysis.comparison import compare, compare_path
+from pymc_falsify.analysis.emulators import plot_emulator
 from pymc_falsify.analysis.plots import (
     plot_class_probabilities,
     plot_fit,
@@ -22,6 +23,7 @@ __all__ = [
     "compare_posteriors",
     "kernel_regression",
     "plot_class_probabilities",
+    "plot_emulator",
     "plot_fit",
     "plot_progress",
     "plot_residual_checks",

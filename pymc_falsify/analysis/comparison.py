@@ -9,6 +9,9 @@ import xarray as xr
 from pymc_falsify import results
 from pymc_falsify.graph.contracts import Array
 
+#: A class so far behind the best has under 1% of its probability.
+DECISIVE_LOG_ODDS = 5.0
+
 type ClassPrior = Mapping[str, float] | Sequence[float] | None
 
 
@@ -37,7 +40,8 @@ def compare(idatas: Mapping[str, xr.DataTree], prior: ClassPrior = None) -> pd.D
     ValueError
         If the evidences do not mean the same thing.
     NotConverged
-        If a class's run did not converge, or had too few draws for its lack of survivors to count.
+        If a class's run did not converge, had too few draws for its lack of survivors to count,
+        or has too poor an `Emulator` for its rank to be known.
     """
     records = comparable_records(idatas)
     log_prior = _log_prior(list(idatas), prior)
@@ -45,6 +49,7 @@ def compare(idatas: Mapping[str, xr.DataTree], prior: ClassPrior = None) -> pd.D
     logs = np.array([estimate.log_evidence for estimate in found])
     errors = np.array([estimate.se for estimate in found])
     probabilities, probability_errors = _probabilities(logs + log_prior, errors)
+    _require_known_order(idatas, found, logs + log_prior)
     for name, record, weight in zip(records, records.values(), log_prior, strict=True):
         # A table is the whole of its class. Rejection's draws are only a sample of theirs.
         if record.method == "rejection" and record.log_upper_bound is not None:
@@ -110,6 +115,22 @@ def comparable_records(idatas: Mapping[str, xr.DataTree]) -> dict[str, results.R
 def _failed_checks(record: results.Record) -> str:
     failed = dict.fromkeys(row["test"] for row in record.residual_checks if not row["passed"])
     return ", ".join(failed) or ("ok" if record.residual_checks else "not checked")
+
+
+def _require_known_order(
+    idatas: Mapping[str, xr.DataTree], found: list[results.Evidence], logs: Array
+) -> None:
+    """A poor emulator's evidence is little more than an upper bound: its class can only lose."""
+    for name, estimate, log in zip(idatas, found, logs, strict=True):
+        error = estimate.emulator_se or 0
+        may_win = log + results.MAX_EMULATOR_SE > logs.max() - DECISIVE_LOG_ODDS
+        if error > results.MAX_EMULATOR_SE and may_win and len(idatas) > 1:
+            raise results.NotConverged(
+                f"The evidence of class {name!r} rests on its emulator, which leaves its logarithm "
+                f"open by {error:.2g}, so the classes cannot be ranked. Add the runs that "
+                "pf.next_runs chooses for it, and sample again.",
+                idatas[name],
+            )
 
 
 def _log_prior(names: list[str], prior: ClassPrior) -> Array:

@@ -18,6 +18,7 @@ from pymc_falsify.analysis.comparison import ClassPrior, compare
 from pymc_falsify.graph.calls import one_call
 from pymc_falsify.graph.contracts import ForwardOp
 from pymc_falsify.graph.draws import by_draw, evaluate_draws, labelled, model_terms
+from pymc_falsify.simulators.emulator.stored import emulated_as_in
 
 #: The largest prediction, in numbers: 8 GB.
 MAX_ELEMENTS = 10**9
@@ -114,7 +115,8 @@ def _predict_one(idata: xr.DataTree, expression: Any, model: Any) -> xr.DataArra
         )
     recall_runs(idata, [expression])
     accuracy = results.read_record(idata).solver_accuracy if results.is_result(idata) else 1.0
-    (values,) = evaluate_draws([expression], by_draw(posterior), model, accuracy)
+    with emulated_as_in(idata, [expression]):
+        (values,) = evaluate_draws([expression], by_draw(posterior), model, accuracy)
 
     by_chain = {name: values.reshape(*shape, *values.shape[1:])}
     array = labelled(model if own else None, by_chain, ["chain", "draw"])[name]

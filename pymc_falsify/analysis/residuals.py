@@ -11,13 +11,14 @@ import xarray as xr
 from pymc_falsify import results
 from pymc_falsify.analysis import panels
 from pymc_falsify.analysis.fits import chosen
-from pymc_falsify.analysis.panels import GUIDE, MISS, MODEL, Panel, text
+from pymc_falsify.analysis.panels import DATA, GUIDE, MISS, MODEL, Panel, text
 from pymc_falsify.analysis.prediction import recall_runs
 from pymc_falsify.checks.fitted import Fit, model_fits
 from pymc_falsify.checks.statistics import LEVEL, check_all
 from pymc_falsify.graph.calls import one_call
 from pymc_falsify.graph.contracts import Array
 from pymc_falsify.graph.draws import by_draw, labelled
+from pymc_falsify.simulators.emulator.stored import emulated_as_in
 from pymc_falsify.tables.sensors import is_table
 from pymc_falsify.tables.table import TERM
 
@@ -95,7 +96,7 @@ def plot_residual_checks(
         in_order, quantiles, lags = axes[3 * index : 3 * index + 3]
         failed = checks["test"][(checks["term"] == name) & ~checks["passed"]]
         verdict = f"{name} fails: {', '.join(failed)}" if len(failed) else f"{name} passes"
-        in_order.set_title(text(verdict), loc="left", color=MISS if len(failed) else None)
+        in_order.set_title(text(verdict), loc="left", color=MISS if len(failed) else DATA)
         _in_order(in_order, panel)
         _quantiles(quantiles, panel.values["observed"])
         _autocorrelation(lags, panel.values["observed"])
@@ -119,7 +120,9 @@ def _fits(result: xr.DataTree, model: pm.Model | None) -> dict[str, Fit]:
         raise ValueError(f"The result has no draws of {absent}. Pass the model that was sampled.")
     recall_runs(result, [*model.observed_RVs, *model.potentials])
     accuracy = results.read_record(result).solver_accuracy if results.is_result(result) else 1.0
-    if not (fits := model_fits(model, values, accuracy)):
+    with emulated_as_in(result, [*model.observed_RVs, *model.potentials]):
+        fits = model_fits(model, values, accuracy)
+    if not fits:
         raise ValueError(_NOTHING_TO_CHECK)
     return fits
 

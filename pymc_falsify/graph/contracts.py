@@ -68,6 +68,9 @@ class Rule(Protocol):
     def bind(self, inputs: Sequence[TensorVariable]) -> Self:
         """The same rule over other `inputs`."""
 
+    def log_term(self, prediction: TensorVariable, observed: TensorVariable) -> TensorVariable:
+        """The term's log value, or pieces that add up to it."""
+
     def misfit(self, prediction: TensorVariable, observed: TensorVariable) -> TensorVariable:
         """The vector of whitened residuals in units of their errors, for least squares."""
 
@@ -178,6 +181,13 @@ class ForwardOp(Op):
     #: runs: evaluating it again at the same parameters costs nothing within `calls.one_call`. Only
     #: such an Op has the members down to `keep_runs_in`.
     costly: bool = False
+    #: Whether it is an emulator, and whether terms must then allow for its `deviations`.
+    emulated: bool = False
+    uncertain: bool = False
+
+    def deviations(self, parameters: TensorVariable) -> TensorVariable:
+        """The error in the values is the sum along the first axis, with standard normal weights."""
+        raise NotImplementedError
 
     @property
     def simulator(self) -> object:

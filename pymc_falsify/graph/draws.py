@@ -18,6 +18,7 @@ from pytensor.tensor.variable import TensorVariable
 
 from pymc_falsify.graph.batching import BatchFunction
 from pymc_falsify.graph.contracts import Array, ForwardOp, Status, Term, TermMarker
+from pymc_falsify.graph.stand_ins import stand_in
 
 
 def evaluate_draws(
@@ -49,6 +50,7 @@ def evaluate_draws(
     for node in list(applys_between([], outputs)):
         if isinstance(node.op, ForwardOp):
             forward.append(node)
+            node.op = stand_in(node.op)
             node.inputs[0] = node.inputs[0] * np.float64(accuracy)
         elif isinstance(node.op, SimulatorRV):
             raise ValueError(

@@ -24,6 +24,9 @@ class Computed(Op):
     gradients get that.
     """
 
+    #: How many leading axes each input has gained by vectorising.
+    leading: list[int] | None = None
+
     def __init__(
         self,
         function: Callable[..., Sequence[Any]],
@@ -63,9 +66,17 @@ class Computed(Op):
 
 @_vectorize_node.register(Computed)
 def _vectorize_computed(op: Computed, node: Apply, *inputs: TensorVariable) -> Apply:
-    added = max(new.ndim - old.ndim for old, new in zip(node.inputs, inputs, strict=True))
-    shapes = [(None,) * added + shape for shape in op.shapes]
-    return Computed(op.function, shapes, op.graph).make_node(*inputs)
+    gains = [new.ndim - old.ndim for old, new in zip(node.inputs, inputs, strict=True)]
+    earlier = op.leading or [0] * len(inputs)
+    shapes = [(None,) * max(gains) + shape for shape in op.shapes]
+    new = Computed(op.function, shapes, op.graph)
+    new.leading, aligned = [], []
+    for value, gain, own in zip(inputs, gains, earlier, strict=True):
+        # Axes that other inputs gained earlier must broadcast against length 1, not the new ones.
+        missing = max(earlier) - own if gain else 0
+        aligned.append(pt.expand_dims(value, tuple(range(gain, gain + missing))))
+        new.leading.append(own + missing + gain)
+    return new.make_node(*aligned)
 
 
 @node_rewriter([TermMarker, Computed])

@@ -1,5 +1,6 @@
 """What a PyMC model says about a population: discrepancies, weights and failed runs."""
 
+from collections.abc import Callable, Sequence
 from functools import cached_property
 
 import numpy as np
@@ -10,6 +11,7 @@ from pymc.distributions.simulator import SimulatorRV
 from pytensor.compile.ops import ViewOp
 from pytensor.graph.basic import Apply, Variable
 from pytensor.graph.fg import FunctionGraph
+from pytensor.graph.replace import graph_replace
 from pytensor.graph.rewriting.basic import MergeOptimizer
 from pytensor.graph.traversal import applys_between, graph_inputs
 from pytensor.raise_op import CheckAndRaise
@@ -28,7 +30,9 @@ from pymc_falsify.graph.cost import Cost
 from pymc_falsify.graph.draws import distinct_names
 from pymc_falsify.graph.particles import Particles
 from pymc_falsify.graph.space import Space
+from pymc_falsify.graph.stand_ins import stand_in
 from pymc_falsify.graph.stochastic import simulate
+from pymc_falsify.graph.uncertainty import EmulatorError
 
 
 class Target:
@@ -58,7 +62,7 @@ class Target:
                     self.terms.append(Term.from_marker(piece.owner))
                     self.term_names.append(variable.name)
                 else:
-                    weights.append(piece.sum())
+                    weights.append(_with_emulator_error(piece).sum())
         self.term_names = distinct_names(self.term_names)
         self._check_terms()
         self._pieces = [piece for pieces in summands for piece in pieces]
@@ -81,17 +85,34 @@ class Target:
         nodes = graph.toposort()
         self.forward: list[Apply] = [node for node in nodes if isinstance(node.op, ForwardOp)]
         self.is_approximate = any(node.op.approximate for node in self.forward)
+        self.is_emulated = any(node.op.emulated for node in self.forward)
         self.is_stochastic = any(self._rng in node.inputs for node in nodes)
         self.costly = [node for node in self.forward if node.op.costly]
         statuses = [node.outputs[1] for node in self.forward]
-        self._function = self._compile([pt.add(np.float64(0), *weights), *scores, *statuses])
+        self._outputs = [pt.add(np.float64(0), *weights), *scores]
+        self._function = self._compile([*self._outputs, *statuses])
 
     def __call__(self, points: Array, log_prior: Array, accuracy: float, seed: int) -> Particles:
         """Simulate every point."""
+        inputs = np.zeros(len(points)), *self.space.split(points), accuracy, self.stream(seed)
+        return self._particles(points, log_prior, *self._function(*inputs))
+
+    def given(
+        self, variables: list[TensorVariable]
+    ) -> Callable[[Array, Array, float, list[Array]], Particles]:
+        """Like a call, but its last argument has the values to assume for these `variables`."""
+        function = self._compile(self._outputs, variables)
+
+        def call(points: Array, log_prior: Array, accuracy: float, given: list[Array]) -> Particles:
+            inputs = np.zeros(len(points)), *self.space.split(points), *given
+            return self._particles(points, log_prior, *function(*inputs, accuracy, self.stream(0)))
+
+        return call
+
+    def _particles(
+        self, points: Array, log_prior: Array, log_weight: Array, *rest: Array
+    ) -> Particles:
         n, n_scores = len(points), len(self.goals)
-        log_weight, *rest = self._function(
-            np.zeros(n), *self.space.split(points), accuracy, self.stream(seed)
-        )
         scores = np.array(rest[:n_scores], dtype=float).reshape(n_scores, n).T
         unfinished = np.zeros(n, dtype=bool)
         for status in rest[n_scores:]:
@@ -139,14 +160,22 @@ class Target:
         self, expressions: list[TensorVariable], points: Array, accuracy: float
     ) -> list[Array]:
         """Parts of the terms' graphs."""
-        values = self.space.split(points)
-        return self._compile(expressions)(np.zeros(len(points)), *values, accuracy, self.stream(0))
+        return self.function_of(expressions)(points, accuracy)
+
+    def function_of(self, expressions: list[TensorVariable]) -> Callable[[Array, float], list[Array]]:
+        """`at_points`, prepared once for many calls."""
+        function = self._compile(expressions)
+        return lambda points, accuracy: function(
+            np.zeros(len(points)), *self.space.split(points), accuracy, self.stream(0)
+        )
 
     def explain_unfinished(self) -> str:
         return " ".join(dict.fromkeys(node.op.explain_unfinished() for node in self.forward))
 
-    def _compile(self, outputs: list[TensorVariable]) -> BatchFunction:
-        inputs = [self._particle, *self.space.values]
+    def _compile(
+        self, outputs: list[TensorVariable], given: Sequence[TensorVariable] = ()
+    ) -> BatchFunction:
+        inputs = [self._particle, *self.space.values, *given]
         return BatchFunction(inputs, outputs, shared=[self._accuracy, self._rng])
 
     def _rewired(self, logps: list[TensorVariable]) -> FunctionGraph:
@@ -156,6 +185,7 @@ class Target:
         MergeOptimizer().rewrite(graph)
         for node in graph.toposort():
             if isinstance(node.op, ForwardOp):
+                node.op = stand_in(node.op)
                 graph.change_node_input(node, 0, self._accuracy, import_missing=True)
             elif isinstance(node.op, SimulatorRV):
                 draw = simulate(node.outputs[1], self._particle, self._rng)
@@ -186,6 +216,22 @@ def _with_located_parameters(space: Space) -> tuple[list[TensorVariable], list[T
             logps[index], *own = space.in_values([logp, *own])
             located += own
     return logps, located
+
+
+def _with_emulator_error(piece: TensorVariable) -> TensorVariable:
+    """A log density that allows for the error of the emulators now in its graph, if any."""
+    nodes = applys_between([], [piece])
+    if not any(isinstance(node.op, ForwardOp) and node.op.emulated for node in nodes):
+        return piece
+    if _is_marked(piece):
+        term = Term.from_marker(piece.owner)
+        return term.rule.log_term(term.prediction, term.observed)
+    # A term that is part of a larger expression is rebuilt where it stands.
+    if markers := _markers(piece):
+        terms = {node.outputs[0]: _with_emulator_error(node.outputs[0]) for node in markers}
+        return graph_replace(piece, terms)
+    error = EmulatorError(piece)
+    return error.integrate(piece) if error else piece
 
 
 def _is_marked(variable: Variable) -> bool:

@@ -3,6 +3,7 @@
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict
+from functools import partial
 from pathlib import Path
 from typing import Any, Literal
 from urllib.parse import quote
@@ -16,8 +17,11 @@ from pymc_falsify.graph.calls import one_call
 from pymc_falsify.graph.target import Target
 from pymc_falsify.inference import driver, options, report
 from pymc_falsify.inference.checkpoint import Checkpoint, root_seed
+from pymc_falsify.inference.emulation.loop import Loop
+from pymc_falsify.inference.emulation.progress import emulation_bar, notice_of_slowness
+from pymc_falsify.inference.emulation.tuning import EMULATION
 from pymc_falsify.inference.evaluator import Evaluator
-from pymc_falsify.inference.pipeline import History
+from pymc_falsify.inference.pipeline import History, Outcome
 from pymc_falsify.inference.progress import progress_bar
 from pymc_falsify.threads import use_cores
 
@@ -35,6 +39,7 @@ def sample(
     thresholds: Sequence[float] | Literal["auto"] | None = None,
     checkpoint: str | os.PathLike[str] | None = None,
     unsolved: options.Unsolved = "stop",
+    emulate: bool = False,
 ) -> xr.DataTree:
     """Draw the models that the data cannot reject, and measure the evidence.
 
@@ -66,6 +71,11 @@ def sample(
         A file that keeps the work as it is done. Calling again resumes from it.
     unsolved : {"stop", "falsify"}
         What to do when simulations that crashed or ran out of steps could change the answer.
+    emulate : bool
+        Sample Gaussian processes in place of the model's `External`s, and make real runs only where
+        they would change the answer: about a hundred. Runs that are stored already are used first.
+        `max_simulations` (by default 1,000) and `n_simulations` then count this call's real runs,
+        and the standard error includes the emulators'.
 
     Returns
     -------
@@ -84,16 +94,20 @@ def sample(
     target = Target(pm.modelcontext(model))
     chains = 4 if chains is None else chains
     settings = options.make_settings(target, draws, chains, particles, thresholds)
+    if emulate and max_simulations is None:
+        max_simulations = EMULATION.default_budget
     evaluator = options.make_evaluator(target, None, max_simulations, unsolved)
+    run = _run_emulated if emulate else _run
     with use_cores(cores), one_call(target.identity):
         if checkpoint is None:
-            return _run(evaluator, root_seed(random_seed), settings, History(), progressbar)
-        with Checkpoint(checkpoint, target, asdict(settings), random_seed) as file:
+            return run(evaluator, root_seed(random_seed), settings, History(), progressbar)
+        described = asdict(settings) | ({"emulate": True} if emulate else {})
+        with Checkpoint(checkpoint, target, described, random_seed) as file:
             if (result := file.result()) is None:
                 evaluator.journal, evaluator.on_unsolved = file.recorded, file.retry_unfinished
                 history = History(starts=file.starts, on_level=file.save_particles)
                 try:
-                    result = _run(evaluator, file.seed, settings, history, progressbar)
+                    result = run(evaluator, file.seed, settings, history, progressbar)
                 except results.ModelFalsified as outcome:
                     result = outcome.result
                 file.save_result(result)
@@ -106,8 +120,23 @@ def _run(
     evaluator: Evaluator, seed: int, settings: options.Settings, history: History, shown: bool | str
 ) -> xr.DataTree:
     evaluator.rng = np.random.default_rng(seed)
-    with progress_bar(evaluator, history, shown):
+    with progress_bar(evaluator, history, shown), notice_of_slowness(evaluator, settings.particles):
         outcome = driver.drive(evaluator, settings, history)
+    return _result(settings, evaluator, history, outcome)
+
+
+def _run_emulated(
+    evaluator: Evaluator, seed: int, settings: options.Settings, history: History, shown: bool | str
+) -> xr.DataTree:
+    evaluator.rng = np.random.default_rng(seed)
+    loop = Loop(evaluator, settings)
+    with emulation_bar(loop, shown):
+        return loop.run(partial(_result, settings))
+
+
+def _result(
+    settings: options.Settings, evaluator: Evaluator, history: History, outcome: Outcome
+) -> xr.DataTree:
     assert outcome.estimate is not None
     sizes = settings.chains, settings.draws, evaluator.n_simulations
     draws, stats = outcome.estimate.chains(*sizes, evaluator.rng)

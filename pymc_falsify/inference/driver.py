@@ -1,8 +1,9 @@
 """Run the stages, and turn their end into a result or an exception."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from functools import cache
+from typing import Any
 
 import numpy as np
 import xarray as xr
@@ -11,6 +12,7 @@ from threadpoolctl import ThreadpoolController
 from pymc_falsify import results
 from pymc_falsify.graph.draws import labelled
 from pymc_falsify.inference import report
+from pymc_falsify.inference.emulation.share import with_tables_share
 from pymc_falsify.inference.evaluator import Evaluator, Unfinished
 from pymc_falsify.inference.options import Settings
 from pymc_falsify.inference.pipeline import History, Outcome, infer
@@ -24,12 +26,16 @@ def _libraries() -> ThreadpoolController:
     return ThreadpoolController()
 
 
+def one_blas_thread() -> AbstractContextManager[Any]:
+    """Threaded BLAS would fight our own threads, and round differently on each core count."""
+    return _libraries().limit(limits=1, user_api="blas")
+
+
 @contextmanager
 def running(evaluator: Evaluator, history: History) -> Iterator[None]:
     """The setting for any stage. It turns `Unfinished` into `NotConverged`."""
     try:
-        # Threaded BLAS would fight our own threads, and round differently on each core count.
-        with _libraries().limit(limits=1, user_api="blas"):
+        with one_blas_thread():
             yield
     except Unfinished as problem:
         reasons = [f"Search {i + 2} was made since {why}." for i, why in enumerate(history.repeats)]
@@ -47,8 +53,18 @@ def drive(evaluator: Evaluator, settings: Settings, history: History) -> Outcome
     """
     with running(evaluator, history):
         outcome = infer(evaluator, settings, history)
+        if evaluator.target.is_emulated:
+            outcome = with_tables_share(outcome, evaluator, settings)
+    require_survivors(evaluator, history, outcome)
+    return outcome
+
+
+def require_survivors(evaluator: Evaluator, history: History, outcome: Outcome) -> None:
+    """Raise `ModelFalsified` if there is no estimate."""
     if outcome.estimate is None:
         message = "No model survives, by independent searches with an optimiser and a population."
+        if evaluator.target.is_emulated:
+            message += " That allows for the emulator's error."
         if evaluator.n_diverged:
             message += (
                 f" {evaluator.n_diverged:,} of {evaluator.n_simulations:,} simulations diverged or "
@@ -56,7 +72,6 @@ def drive(evaluator: Evaluator, settings: Settings, history: History) -> Outcome
             )
         result = _without_posterior(evaluator, history, "falsified", message, outcome)
         raise results.ModelFalsified(results.read_record(result).message, result)
-    return outcome
 
 
 def record(
@@ -64,9 +79,12 @@ def record(
 ) -> results.Record:
     target, estimate = evaluator.target, outcome.estimate if outcome else None
     found = report.new_record(evaluator, verdict, estimate.method if estimate else "search")
+    if outcome is not None:
+        found.emulator_se, found.emulator_share = outcome.emulator_se, outcome.emulator_share
     if outcome is not None and len(target.terms) == 1:
         rule = target.terms[0].rule
-        own = (estimate.log_evidence, estimate.se) if estimate else (-np.inf, 0.0)
+        se = np.hypot(estimate.se, outcome.emulator_se or 0) if estimate else 0.0
+        own = (estimate.log_evidence if estimate else -np.inf, se)
         found.path = results.path_table(
             rule, *zip((rule.setting, *own), *outcome.path, strict=True)
         )

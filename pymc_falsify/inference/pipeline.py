@@ -52,6 +52,9 @@ class Outcome:
     sample: ImportanceSample | None
     #: Rows of φ or tolerance, log evidence and standard error, for the looser thresholds.
     path: list[tuple[float, float, float]]
+    #: See `Evidence`.
+    emulator_se: float | None = None
+    emulator_share: float | None = None
 
 
 def infer(evaluator: Evaluator, settings: Settings, history: History) -> Outcome:

@@ -15,6 +15,7 @@ from pymc_falsify.graph.particles import Particles
 from pymc_falsify.graph.target import Target
 from pymc_falsify.inference import options, report
 from pymc_falsify.inference.accuracy import moves_the_fit, rejects_wrongly
+from pymc_falsify.inference.emulation.survey import Emulated, Survey
 from pymc_falsify.inference.evaluator import Evaluator, Unfinished
 from pymc_falsify.inference.level import Level
 from pymc_falsify.inference.tuning import TUNING
@@ -84,6 +85,10 @@ def sample_rejection(
         record = report.new_record(evaluator, "survives", "rejection")
         if len(harvest.accepted):
             groups = report.posterior_groups(target, harvest.accepted.points, 1, evaluator.accuracy)
+            if target.is_emulated:
+                survey = Survey.of_draws(Emulated.of_tables(target), harvest.accepted, evaluator.accuracy, evaluator.rng)
+                record.emulator_se = survey.cautious_error()
+                record.emulator_share = survey.resting_share()
         else:
             groups, record.message = report.closest_groups(
                 target, evaluator.closest.points, evaluator.accuracy

@@ -5,12 +5,14 @@ from typing import Any
 import numpy as np
 import pytensor.tensor as pt
 from pytensor.gradient import disconnected_grad
+from pytensor.graph.replace import graph_replace
 
 from pymc_falsify.errors.distributions import is_constant
 from pymc_falsify.errors.laws import Graph, Measured
 from pymc_falsify.graph.batching import BatchFunction, evaluate
 from pymc_falsify.graph.contracts import Array
 from pymc_falsify.graph.inputs import is_data
+from pymc_falsify.graph.uncertainty import EmulatorError
 from pymc_falsify.rules.residuals import Residuals
 from pymc_falsify.rules.term import Scorer
 
@@ -41,6 +43,13 @@ class Likelihood(Scorer):
         self.errors.require_density()
 
     def log_term(self, prediction: Graph, observed: Graph) -> Graph:
+        if not (error := EmulatorError(prediction)):
+            return self._log_density(prediction, observed)
+        exact = prediction.type()
+        graphs = [self._log_density(exact, observed), self.misfit(exact, observed)]
+        return error.integrate(*graph_replace(graphs, {exact: prediction}))
+
+    def _log_density(self, prediction: Graph, observed: Graph) -> Graph:
         error, present = prediction - observed, None
         if not is_constant(observed) or np.isnan(evaluate(observed)[0]).any():
             # A NaN would reach the gradient even through a switch that discards it.

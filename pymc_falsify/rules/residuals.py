@@ -10,13 +10,16 @@ from pymc_falsify.errors.distributions import is_constant
 from pymc_falsify.errors.laws import ErrorLaw, Errors, Graph, Measured
 from pymc_falsify.graph.batching import evaluate
 from pymc_falsify.graph.contracts import Array
+from pymc_falsify.graph.uncertainty import EmulatorError
+from pymc_falsify.rules.emulated import allow_for, drawn_in
 
 
 class Residuals:
     """Prediction − measurement for one model, as PyTensor graphs.
 
     Each vector has one entry per measurement that is not missing. Under correlated errors, all but
-    `observed` and `values` describe the whitened residuals.
+    `observed` and `values` describe the whitened residuals. Those of an emulator's prediction are
+    drawn towards the errors' centre, as far as its own error could explain them.
 
     Attributes
     ----------
@@ -63,6 +66,10 @@ class Residuals:
         self._whitened = law.whiten(self.measured)
         #: The law of each whitened residual.
         self.law = self._whitened.law
+        self._emulator_error = error = EmulatorError(prediction)
+        if error:
+            allowed = allow_for(error, self._whitened.errors, self.law)
+            self._whitened = replace(self._whitened, errors=allowed)
 
     @cached_property
     def reference_law(self) -> ErrorLaw:
@@ -104,11 +111,14 @@ class Residuals:
 
     @cached_property
     def values(self) -> Graph:
-        return self.select(self.errors)
+        if not self._emulator_error:
+            return self.select(self.errors)
+        centre = self._stated.given(self.measured.prediction, self.shaped_observed).centre()
+        return self.select(drawn_in(self._emulator_error, self.errors, centre))
 
     @cached_property
     def whitened(self) -> Graph:
-        return self.values if self._whitened.slope is None else self.select(self._whitened.errors)
+        return self.select(self._whitened.errors)
 
     @cached_property
     def standardised(self) -> Graph:

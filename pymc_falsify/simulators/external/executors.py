@@ -65,6 +65,15 @@ class Workers:
             return _executors.get(self._home)
         return _connect(self._scheduler, os.getpid()) if self._scheduler else None
 
+    def count(self) -> int:
+        """How many tasks run at once. An executor of an unknown kind is taken to run one."""
+        executor = self.executor
+        client = getattr(executor, "_client", executor)  # from Dask's `get_executor`
+        if client is not None and _is_dask(client):
+            with suppress(Exception):  # A closed cluster is reported when a run is sent to it.
+                return max(sum(client.nthreads().values()), 1)
+        return getattr(executor, "_max_workers", None) or 1
+
     def portable(self, function: Callable[..., Any]) -> Callable[..., Any]:
         """`function` as it is now, in a form that reaches the workers."""
         executor = self.executor

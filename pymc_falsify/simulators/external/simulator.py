@@ -3,28 +3,40 @@
 import inspect
 import math
 import os
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager
+from contextvars import ContextVar
 from functools import partial
 from typing import Any
 from uuid import uuid4
 
 import numpy as np
 import pandas as pd
-import pytensor.tensor as pt
 from pytensor.tensor.variable import TensorVariable
 
 from pymc_falsify.database import Database
 from pymc_falsify.graph.calls import one_call
 from pymc_falsify.graph.contracts import Array, Status
-from pymc_falsify.graph.inputs import Shape, known_shape
+from pymc_falsify.graph.inputs import Shape
 from pymc_falsify.simulators.external.executors import Workers
-from pymc_falsify.simulators.external.layout import Layout, labels
+from pymc_falsify.simulators.external.layout import Layout, flat_arrays, flat_tensors, labels
 from pymc_falsify.simulators.external.ops import ExternalOp
 from pymc_falsify.simulators.external.reuse import CheckedRuns, CheckFailed
 from pymc_falsify.simulators.external.shipping import shipped
 from pymc_falsify.simulators.external.store import Run, RunStore, packed
 from pymc_falsify.simulators.external.timeouts import with_timeout
+
+_report: ContextVar[Callable[[], None] | None] = ContextVar("report", default=None)
+
+
+@contextmanager
+def reporting_runs(report: Callable[[], None]) -> Iterator[None]:
+    """Call `report` whenever a new run of any `External` has ended and is stored."""
+    token = _report.set(report)
+    try:
+        yield
+    finally:
+        _report.reset(token)
 
 
 class External:
@@ -101,12 +113,9 @@ class External:
     def __call__(self, /, **params: Any) -> TensorVariable:
         """The simulator's output for symbolic parameters."""
         self._check_names(params)
-        tensors = {name: _as_tensor(params[name]) for name in sorted(params)}
-        shapes = {name: _shape_of(name, tensor) for name, tensor in tensors.items()}
-        self.param_shapes = shapes | self.param_shapes
-        layout = Layout(tuple((name, shapes[name], t.dtype) for name, t in tensors.items()))
-        flat = [t.astype("float64").reshape((math.prod(shapes[n]),)) for n, t in tensors.items()]
-        return ExternalOp(self, layout)(np.float64(1), pt.concatenate(flat))[0]
+        layout, flat = flat_tensors(params)
+        self.param_shapes = {name: shape for name, shape, _ in layout.fields} | self.param_shapes
+        return ExternalOp(self, layout)(np.float64(1), flat)[0]
 
     def simulate(self, /, **params: Any) -> Array:
         """The simulator's output, NumPy in and out.
@@ -116,31 +125,9 @@ class External:
         calling again repeats only that one, after checking the others.
         """
         self._check_names(params)
-        arrays = {name: np.asarray(params[name]) for name in sorted(params)}
-        shapes = {name: self.param_shapes.get(name, ()) for name in arrays}
-        leading = {}
-        for name, array in arrays.items():
-            split = array.ndim - len(shapes[name])
-            if array.dtype.kind not in "biuf" or split < 0 or array.shape[split:] != shapes[name]:
-                raise ValueError(
-                    f"{name} must be numbers whose shape ends in {shapes[name]}, "
-                    f"not {array.dtype} of shape {array.shape}."
-                )
-            leading[name] = array.shape[:split]
-        try:
-            batch = np.broadcast_shapes(*leading.values())
-        except ValueError:
-            raise ValueError(
-                f"The parameters' shapes {leading} do not broadcast. If one is an array that "
-                f"{self.name} takes whole, give its shape in param_shapes."
-            ) from None
-        columns = [
-            np.broadcast_to(array, batch + shapes[name]).reshape(*batch, math.prod(shapes[name]))
-            for name, array in arrays.items()
-        ]
-        layout = Layout(tuple((name, shapes[name], a.dtype.name) for name, a in arrays.items()))
+        layout, flat = flat_arrays(params, self.param_shapes, self.name)
         with one_call():
-            values, status = self.run(layout, np.concatenate(columns, axis=-1, dtype=float))
+            values, status = self.run(layout, flat)
         self.require_finished(status)
         return values
 
@@ -179,6 +166,8 @@ class External:
         def ended(run: Run) -> None:
             runs[run.parameters] = run
             self._runs.add([run])
+            if (report := _report.get()) is not None:
+                report()
 
         self._make(layout, [key for key in wanted if key not in runs], ended)
         values = np.full((len(rows), math.prod(self.shape)), np.nan)
@@ -191,6 +180,21 @@ class External:
         status[np.isfinite(values).all(axis=1)] = Status.OK
         batch = parameters.shape[:-1]
         return values.reshape(batch + self.shape), status.reshape(batch)
+
+    def finished(self, layout: Layout) -> tuple[Array, Array]:
+        """The flat parameters and outputs of the stored runs that pass the check before reuse."""
+        stored = (run for run in self._runs.recorded() if run.outputs is not None)
+        keys = [run.parameters for run in stored if run.layout.shapes == layout.shapes]
+        found = self._runs.find(layout, keys, self._rerun)
+        runs = [found[key] for key in keys if key in found]
+        return (
+            np.array([run.row for run in runs]).reshape(len(runs), len(layout.columns())),
+            np.array([run.outputs for run in runs]).reshape(len(runs), math.prod(self.shape)),
+        )
+
+    def count_workers(self) -> int:
+        """How many runs the executor makes at once."""
+        return self._workers.count()
 
     def recall(
         self, layout: Layout, parameters: Array, values: Array, only_if_missing: bool
@@ -313,14 +317,3 @@ def _as_shape(name: str, shape: Any) -> Shape:
     if not all(isinstance(length, int | np.integer) and length > 0 for length in lengths):
         raise ValueError(f"{name} must be a positive integer or a tuple of them, not {shape!r}.")
     return tuple(map(int, lengths))
-
-
-def _as_tensor(value: Any) -> TensorVariable:
-    # By way of NumPy, or PyTensor would store 0.5 in single precision.
-    return pt.as_tensor_variable(np.asarray(value) if np.isscalar(value) else value)
-
-
-def _shape_of(name: str, tensor: TensorVariable) -> Shape:
-    if None in (shape := known_shape(tensor)):
-        raise ValueError(f"The shape of {name} is unknown. Use pt.specify_shape on it.")
-    return shape  # type: ignore[return-value]

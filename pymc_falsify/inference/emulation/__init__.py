@@ -1,0 +1,1 @@
+"""Emulation: a loop around the sampler that fits, samples and chooses the next runs."""
