@@ -67,7 +67,8 @@ def report(label, rows):
         f"{label:<24} runs {np.median(runs):.0f} ({runs.min():.0f} to {runs.max():.0f}), "
         f"largest error {np.abs(errors).max():.3f}, largest se {ses.max():.3f}, "
         f"within two se {(np.abs(errors) <= 2 * ses).sum()} of {len(runs)}, "
-        f"worst mean {shifts.max():.3f} sd, CPU {np.median(seconds):.1f} s (most {seconds.max():.1f})",
+        f"worst mean {shifts.max():.3f} sd, "
+        f"CPU {np.median(seconds):.1f} s (most {seconds.max():.1f})",
         flush=True,
     )
     return np.median(runs)
@@ -96,4 +97,6 @@ if __name__ == "__main__":
         if name in given and options.peer_seeds:
             rows = [pyvbmc(simulator, problem, seed) for seed in seeds[: options.peer_seeds]]
             shares = np.array(medians) / report(f"{name}, PyVBMC", rows)
-            print(f"{name}: our runs are {shares[0]:.2f} and {shares[1]:.2f} of PyVBMC's", flush=True)
+            print(
+                f"{name}: our runs are {shares[0]:.2f} and {shares[1]:.2f} of PyVBMC's", flush=True
+            )

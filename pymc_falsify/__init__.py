@@ -25,7 +25,15 @@ from pymc_falsify.errors.api import (
     shared,
 )
 from pymc_falsify.graph.stochastic import batched
-from pymc_falsify.inference import SMC, BestFit, best_fit, next_runs, sample, sample_classes, sample_rejection
+from pymc_falsify.inference import (
+    SMC,
+    BestFit,
+    best_fit,
+    next_runs,
+    sample,
+    sample_classes,
+    sample_rejection,
+)
 from pymc_falsify.io import read_ground_motion
 from pymc_falsify.results import (
     Evidence,

@@ -186,7 +186,9 @@ def evidence(idata: xr.DataTree) -> Evidence:
             idata,
         )
     se = float(np.hypot(se, record.emulator_se or 0))
-    return Evidence(log_evidence, se, n_simulations, None, record.emulator_se, record.emulator_share)
+    return Evidence(
+        log_evidence, se, n_simulations, None, record.emulator_se, record.emulator_share
+    )
 
 
 def pool(log_evidences: Array, errors: Array) -> tuple[float, float]:

@@ -48,7 +48,9 @@ def rule_of(term):
 
 def model_of(forward, observed, rule):
     with pm.Model() as model:
-        pf.Unfalsified("y", forward(a=pm.Uniform("a", 0, 1), b=pm.Uniform("b", 0, 1)), rule, observed)
+        pf.Unfalsified(
+            "y", forward(a=pm.Uniform("a", 0, 1), b=pm.Uniform("b", 0, 1)), rule, observed
+        )
     return model
 
 

@@ -10,9 +10,11 @@ SHARED = {"graph", "results", "misses", "accumulator", "weights", "threads", "da
 LAYERS = {
     "errors": set(),
     "rules": {"errors"},
-    "simulators": set(),
+    # An emulator reads its runs from the tables that `falsify` takes.
+    "simulators": {"tables"},
     "checks": {"errors", "rules"},
-    "inference": {"checks"},
+    # Only `inference/emulation` knows simulators, since it chooses their runs.
+    "inference": {"checks", "simulators"},
     "tables": {"errors", "rules", "checks"},
 }
 PACKAGE = ROOT / "pymc_falsify"
@@ -40,6 +42,11 @@ def own_imports(paths):
 @pytest.mark.parametrize("layer", sorted(LAYERS))
 def test_layers_import_only_what_is_shared(layer):
     assert own_imports(files_of(layer)) <= SHARED | LAYERS[layer] | {layer}
+
+
+def test_the_sampler_itself_knows_no_simulator():
+    paths = [path for path in files_of("inference") if path.parent.name != "emulation"]
+    assert "simulators" not in own_imports(paths)
 
 
 def test_shared_modules_import_no_layer():

@@ -44,15 +44,23 @@ def plot_emulator(source: Emulator | xr.DataTree, n_outputs: int = 6) -> "Figure
             name = f"output {source.outputs[output] if is_table else output}"
             name = f"emulator {number}, {name}" if len(surrogates) > 1 else name
             title = f"{name}: RMSE {row['rmse']:.2g}, {row['coverage']:.0%} covered"
-            shown.append((title, *(values[:, output] for values in found)))
+            shown.append((title, [values[:, output] for values in found]))
     figure, axes = panels.new_figure(len(shown), width=4.5, n_columns=min(len(shown), N_COLUMNS))
-    for ax, (title, real, predicted, stated) in zip(axes, shown, strict=True):
+    for ax, (title, (real, predicted, stated)) in zip(axes, shown, strict=True):
         missed = np.abs(predicted - real) > INTERVAL * stated
         ax.axline((real[0], real[0]), slope=1, color=GUIDE, linewidth=0.8)
         for rows, color, label in ((~missed, MODEL, "covered"), (missed, MISS, "missed")):
             if rows.any():
-                style = {"fmt": "o", "markersize": 3, "elinewidth": 0.7, "color": color}
-                ax.errorbar(real[rows], predicted[rows], INTERVAL * stated[rows], label=label, **style)
+                ax.errorbar(
+                    real[rows],
+                    predicted[rows],
+                    INTERVAL * stated[rows],
+                    label=label,
+                    fmt="o",
+                    ms=3,
+                    lw=0.7,
+                    color=color,
+                )
         ax.set_title(text(title), loc="left", fontsize="medium")
         ax.set(xlabel="real run", ylabel="predicted")
     panels.add_legend(figure)

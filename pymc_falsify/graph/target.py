@@ -162,7 +162,9 @@ class Target:
         """Parts of the terms' graphs."""
         return self.function_of(expressions)(points, accuracy)
 
-    def function_of(self, expressions: list[TensorVariable]) -> Callable[[Array, float], list[Array]]:
+    def function_of(
+        self, expressions: list[TensorVariable]
+    ) -> Callable[[Array, float], list[Array]]:
         """`at_points`, prepared once for many calls."""
         function = self._compile(expressions)
         return lambda points, accuracy: function(

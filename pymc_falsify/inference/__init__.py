@@ -6,4 +6,12 @@ from pymc_falsify.inference.emulation.next_runs import next_runs
 from pymc_falsify.inference.pymc_kernel import SMC
 from pymc_falsify.inference.rejection import sample_rejection
 
-__all__ = ["SMC", "BestFit", "best_fit", "next_runs", "sample", "sample_classes", "sample_rejection"]
+__all__ = [
+    "SMC",
+    "BestFit",
+    "best_fit",
+    "next_runs",
+    "sample",
+    "sample_classes",
+    "sample_rejection",
+]

@@ -86,7 +86,9 @@ def sample_rejection(
         if len(harvest.accepted):
             groups = report.posterior_groups(target, harvest.accepted.points, 1, evaluator.accuracy)
             if target.is_emulated:
-                survey = Survey.of_draws(Emulated.of_tables(target), harvest.accepted, evaluator.accuracy, evaluator.rng)
+                survey = Survey.of_draws(
+                    Emulated.of_tables(target), harvest.accepted, evaluator.accuracy, evaluator.rng
+                )
                 record.emulator_se = survey.cautious_error()
                 record.emulator_share = survey.resting_share()
         else:

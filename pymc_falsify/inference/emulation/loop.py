@@ -60,7 +60,7 @@ class Loop:
         return sum(learner.n_made for learner in self._learners.values())
 
     def remaining(self) -> tuple[float, float]:
-        """Roughly, the runs and the seconds that are still needed. Infinite if there is no telling."""
+        """Roughly, the runs and seconds still needed. Both are infinite if there is no telling."""
         if not self.rounds or not self.n_runs:
             return np.inf, np.inf
         last = self.rounds[-1]
@@ -101,7 +101,9 @@ class Loop:
             if is_tested and (seen.is_falsified or seen.errors.ratio <= 1):
                 if (outcome := self._conclude(seen.is_falsified)) is not None:
                     return outcome
-                self._particles = min(2 * self._particles, max(self._particles, self._settings.particles))
+                self._particles = min(
+                    2 * self._particles, max(self._particles, self._settings.particles)
+                )
             self._require_progress(any(map(len, batches.values())))
             passed = self._make(batches)
             counts = [len(batch) for batch in batches.values() if len(batch)]
@@ -112,11 +114,15 @@ class Loop:
         draws = self._real.target.space.draw(EMULATION.prior_draws, self._rng)
         for op, rows in self._emulated.rows(draws).items():
             self._learners[op] = Learner(op, rows, self._real.unsolved_is_falsified)  # type: ignore[arg-type]
-        while any(map(len, (batches := {o: e.first_rows() for o, e in self._learners.items()}).values())):
+        while any(
+            map(len, (batches := {o: e.first_rows() for o, e in self._learners.items()}).values())
+        ):
             self._make(batches)
         self._fit({})
 
-    def _choose(self, seen: Preview, plain: dict[ForwardOp, Array], is_near: bool) -> dict[ForwardOp, Array]:
+    def _choose(
+        self, seen: Preview, plain: dict[ForwardOp, Array], is_near: bool
+    ) -> dict[ForwardOp, Array]:
         cautious = self._emulated.rows(seen.cautious)
         n_tests = 0 if not is_near else 3 if seen.errors.ratio <= 1 else 1
         return {
@@ -150,7 +156,9 @@ class Loop:
         for op, learner in self._learners.items():
             first = learner.runs.outputs[learner.runs.solved][: 3 * learner.n_inputs + 2]
             stated = learner.surrogate.standard_deviation(plain[op]).mean(axis=0)
-            sizes.append(np.mean(stated / np.where(first.std(axis=0) > 0, first.std(axis=0), np.inf)))
+            sizes.append(
+                np.mean(stated / np.where(first.std(axis=0) > 0, first.std(axis=0), np.inf))
+            )
         n_runs = sum(len(learner.runs) for learner in self._learners.values())
         self.rounds.append(Round(n_runs, errors, max(sizes)))
         self.on_change()
@@ -166,9 +174,8 @@ class Loop:
             return None
         if outcome.estimate is None:
             return with_path_share(outcome, emulated.plain, self._settings, self._rng)
-        proposal, accuracy = outcome.estimate.proposal, self._latest.accuracy
-        survey = Survey.of_proposal(emulated, proposal, accuracy, self._rng)
-        # This proposal does not reach as far as the cautious one did.
+        survey = Survey.of_estimate(emulated, outcome.estimate, self._latest)
+        # Only the preview has looked beyond the plain posterior.
         errors = replace(survey.errors, unexplored=self.rounds[-1].errors.unexplored)
         if errors.ratio > EMULATION.final_slack:
             return None
@@ -182,8 +189,12 @@ class Loop:
         if last.errors.would_crash > EMULATION.hopeless_crash_share and (
             without_crashes.ratio < EMULATION.testing_ratio
         ):
-            raise Unfinished(f"At least {last.errors.would_crash:.0%} of the survivors cannot be run.")
-        patience = sum(EMULATION.patience + EMULATION.patience_per_input * e.n_inputs for e in learners)
+            raise Unfinished(
+                f"At least {last.errors.would_crash:.0%} of the survivors cannot be run."
+            )
+        patience = sum(
+            EMULATION.patience + EMULATION.patience_per_input * e.n_inputs for e in learners
+        )
         earlier = [each for each in self.rounds if each.n_runs <= last.n_runs / 2]
         is_stalled = False
         if earlier and self.n_runs >= patience:
@@ -196,10 +207,10 @@ class Loop:
             is_stalled = not (now < EMULATION.least_progress * before).any()
         if is_stalled or not has_runs_left:
             raise Unfinished(
-                f"More runs no longer improve the emulator. {self._state()} The simulator may jump, "
-                "oscillate over the priors or be noisy. Narrow the priors, have it return smoother "
-                "features such as peaks or frequencies, or sample without emulate=True. The runs "
-                "are kept."
+                f"More runs no longer improve the emulator. {self._state()} The simulator may "
+                "jump, oscillate over the priors or be noisy. Narrow the priors, have it return "
+                "smoother features such as peaks or frequencies, or sample without emulate=True. "
+                "The runs are kept."
             )
 
     def _state(self) -> str:
@@ -252,8 +263,8 @@ class Loop:
 def _costly_ops(target: Target) -> list[ForwardOp]:
     if not target.costly:
         raise ValueError(
-            "emulate=True needs a pf.External in the model's terms, and there is none. An ODE or an "
-            "Emulator is sampled as it is: leave emulate out."
+            "emulate=True needs a pf.External in the model's terms, and there is none. An ODE or "
+            "an Emulator is sampled as it is: leave emulate out."
         )
     if any(node.op.emulated for node in target.forward):
         raise ValueError(

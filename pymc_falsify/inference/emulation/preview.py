@@ -41,7 +41,8 @@ def preview(
 
     A poor emulator may be too hard to sample. Its errors are then unknown, and runs will mend it.
     """
-    budget = EMULATION.simulations_per_particle * particles
+    dimension = max(emulated.plain.space.dimension, EMULATION.few_dimensions)
+    budget = EMULATION.simulations_per_coordinate * particles * dimension
     wide, narrow = (Evaluator(t, rng, budget) for t in (emulated.cautious, emulated.plain))
     levels: list[Population] = []
     is_falsified, history, estimate = False, History(), None
@@ -61,7 +62,7 @@ def preview(
         plain = plain if estimate is None else estimate.resampled(size, rng).points
         return Preview(plain, cautious, UNKNOWN, False, narrow)
 
-    survey = Survey.of_proposal(emulated, estimate.proposal, narrow.accuracy, rng)
+    survey = Survey.of_estimate(emulated, estimate, narrow)
     doubtful = Survey.of_draws(emulated, levels[-1].particles, wide.accuracy, rng)
     excess = doubtful.unforeseen()
     odds = np.exp(min(levels[-1].log_evidence - estimate.log_evidence, 100))
@@ -78,5 +79,7 @@ def _nearest(evaluator: Evaluator, levels: list[Population], size: int) -> Array
     if levels and is_final(levels[-1].level):
         return levels[-1].particles.points[:size]
     if not levels:
-        return np.vstack([evaluator.closest.points, evaluator.target.space.draw(size, evaluator.rng)])
+        return np.vstack(
+            [evaluator.closest.points, evaluator.target.space.draw(size, evaluator.rng)]
+        )
     return np.vstack([evaluator.closest.points, levels[len(levels) // 2].particles.points[:size]])

@@ -26,7 +26,9 @@ def emulation_bar(loop: Loop, shown: bool | str) -> Iterator[None]:
         yield
         return
     # The label may be a user's class name, which must not be read as markup.
-    label, state = (TextColumn(f"{{task.{x}}}", markup=False) for x in ("description", "fields[state]"))
+    label, state = (
+        TextColumn(f"{{task.{x}}}", markup=False) for x in ("description", "fields[state]")
+    )
     with Progress(label, BarColumn(bar_width=20), state, TimeElapsedColumn()) as progress:
         name = f"{shown}: " if isinstance(shown, str) else ""
         task = progress.add_task(f"{name}emulating", total=1.0, state="first runs")

@@ -17,7 +17,7 @@ def with_tables_share(outcome: Outcome, evaluator: Evaluator, settings: Settings
     """For the outcome of a model that holds `Emulator`s, whose terms allow for their error."""
     emulated, rng = Emulated.of_tables(evaluator.target), evaluator.rng
     if outcome.estimate is not None:
-        survey = Survey.of_proposal(emulated, outcome.estimate.proposal, evaluator.accuracy, rng)
+        survey = Survey.of_estimate(emulated, outcome.estimate, evaluator)
         outcome = replace(
             outcome, emulator_se=survey.cautious_error(), emulator_share=survey.resting_share()
         )
@@ -27,7 +27,7 @@ def with_tables_share(outcome: Outcome, evaluator: Evaluator, settings: Settings
 def with_path_share(
     outcome: Outcome, other: Target, settings: Settings, rng: np.random.Generator
 ) -> Outcome:
-    """Runs were not chosen for the looser thresholds, so each is measured on the `other` target too.
+    """Runs were not chosen for the looser thresholds, so the `other` target measures each too.
 
     Where the plain and the cautious target differ much, the evidence is unknown.
     """

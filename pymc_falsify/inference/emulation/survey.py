@@ -18,14 +18,15 @@ from pymc_falsify.graph.stand_ins import standing_in
 from pymc_falsify.graph.target import Target
 from pymc_falsify.graph.uncertainty import CAUTION
 from pymc_falsify.inference.emulation.tuning import EMULATION
+from pymc_falsify.inference.estimate import Estimate
+from pymc_falsify.inference.evaluator import Evaluator
 from pymc_falsify.inference.level import Level
-from pymc_falsify.inference.proposals.mixture import Mixture
 from pymc_falsify.simulators.emulator.ops import EmulatorOp
 from pymc_falsify.simulators.emulator.surrogate import Surrogate
 from pymc_falsify.weights import effective_size, log_sum, normalized, resample
 
 #: Numbers in the outputs of a survey's draws. With many outputs there are fewer draws.
-MAX_ELEMENTS = 10**7
+MAX_ELEMENTS = 5_000_000
 LEAST_DRAWS = 500
 
 
@@ -132,15 +133,32 @@ class Survey:
         self.points, self._log_ratios = points, log_ratios
         self._log_prior = emulated.plain.space.log_prior(points)
         self._final = Level.final(emulated.plain)
+        self._is_survivors_only = False
 
     @classmethod
-    def of_proposal(
-        cls, emulated: Emulated, proposal: Mixture, accuracy: float, rng: np.random.Generator
-    ) -> "Survey":
-        points = proposal.draw(emulated.n_draws, rng)
+    def of_estimate(cls, emulated: Emulated, estimate: Estimate, evaluator: Evaluator) -> "Survey":
+        """Around an estimate of the evaluator's target, which is one of the two.
+
+        Its proposal reaches beyond the survivors. If that seldom hits them, its own draws serve.
+        """
+        rng, accuracy, is_plain = (
+            evaluator.rng,
+            evaluator.accuracy,
+            evaluator.target is emulated.plain,
+        )
+        points = estimate.proposal.draw(emulated.n_draws, rng)
         log_prior = emulated.plain.space.log_prior(points)
         points, log_prior = (values[np.isfinite(log_prior)] for values in (points, log_prior))
-        return cls(emulated, points, log_prior - proposal.log_density(points), accuracy, rng)
+        if len(points):
+            ratios = log_prior - estimate.proposal.log_density(points)
+            survey = cls(emulated, points, ratios, accuracy, rng)
+            if effective_size(survey.plain if is_plain else survey.cautious) >= EMULATION.effective:
+                return survey
+        draws = estimate.resampled(emulated.n_draws, rng)
+        ratios = -Level.final(evaluator.target).log_factor(draws)
+        survey = cls(emulated, draws.points, ratios, accuracy, rng)
+        survey._is_survivors_only = is_plain
+        return survey
 
     @classmethod
     def of_draws(
@@ -176,7 +194,7 @@ class Survey:
             calls = {}
             for op, joint in joints.items():
                 outputs = joint.mean + factor * joint.draw(rng)
-                outputs[chances[op] > border] = np.nan
+                outputs[chances[op] > (border if factor > 0 else 1 - border)] = np.nan
                 calls[op] = outputs.reshape(n, -1)
             values = []
             for node, op in zip(emulated.nodes, emulated.owners, strict=True):
@@ -187,28 +205,38 @@ class Survey:
             found.append(self._log_ratios + self._final.log_factor(particles))
         return np.array(found)
 
+    def _clipped(self, log_weights: Array) -> tuple[Array, Array]:
+        """These and the realisations' weights, with the heaviest draws made lighter in all alike.
+
+        A few heavy draws that cross a bound would otherwise pass for a large error.
+        """
+        realisations = self._realisations()
+        own = np.where(np.isfinite(log_weights), log_weights, realisations.max(axis=0))
+        alive = np.sort(log_weights[np.isfinite(log_weights)])
+        excess = np.maximum(own - alive[int((1 - EMULATION.clipped_share) * len(alive))], 0)
+        return log_weights - excess, realisations - excess
+
     @cached_property
     def errors(self) -> Errors:
         """Of the plain target's answer, apart from what is `unexplored`."""
         if not np.isfinite(self.plain).any():
             return UNKNOWN
-        realisations = self._realisations()
-        # A few heavy draws that cross a bound would pass for a large error, so they are clipped.
-        own = np.where(np.isfinite(self.plain), self.plain, realisations.max(axis=0))
-        alive = np.sort(self.plain[np.isfinite(self.plain)])
-        excess = np.maximum(own - alive[int((1 - EMULATION.clipped_share) * len(alive))], 0)
-        plain, realisations = self.plain - excess, realisations - excess
-        lost = not np.isfinite(realisations).any(axis=1).all()
-        if lost or effective_size(plain) < EMULATION.least_effective:
+        plain, realisations = self._clipped(self.plain)
+        if not np.isfinite(realisations).any(axis=1).all():
             return UNKNOWN
+        lost = _root_mean_square(np.isinf(realisations) @ normalized(plain))
+        if self._is_survivors_only:
+            # To first order, an error gains the models that the opposite error loses.
+            gained = np.where(np.isinf(self._realisations(-1.0)), plain, -np.inf)
+            realisations = np.logaddexp(realisations, gained)
         weights, others = normalized(plain), np.array([*map(normalized, realisations)])
         centred = self.points - weights @ self.points
-        shifts = others @ centred / np.sqrt(weights @ np.square(centred))
+        shifts = others @ centred / (np.sqrt(weights @ np.square(centred)) + 1e-300)
         crashing = self._emulated.largest(Surrogate.chance_of_crashing, self.points).max(axis=0)
         return Errors(
             log_evidence=_root_mean_square(log_sum(realisations, axis=1) - log_sum(plain)),
             shift=max(map(_root_mean_square, shifts.T)),
-            distance=_root_mean_square(np.abs(others - weights).sum(axis=1) / 2),
+            distance=max(_root_mean_square(np.abs(others - weights).sum(axis=1) / 2), lost),
             may_crash=float(weights @ crashing),
             would_crash=float(weights @ (crashing == 1)),
         )
@@ -220,7 +248,7 @@ class Survey:
         return (spreads > limits).any(axis=0)
 
     def blind_spots(self) -> tuple[Array, float]:
-        """Prior draws where a second mode cannot be excluded, and the error that this stands for."""
+        """Prior draws where another mode could hide, and the error that they stand for."""
         emulated, rng = self._emulated, np.random.default_rng(self._seed)
         points = emulated.plain.space.draw(min(EMULATION.prior_draws, emulated.n_draws), rng)
         points = points[np.isfinite(points).all(axis=1)]
@@ -249,7 +277,7 @@ class Survey:
 
         A cautious falsifier keeps whatever might survive, so it is also asked how likely that is.
         """
-        chances = 1.0
+        chances = np.ones(len(self.points))
         if self._emulated.plain.terms:
             chances = np.isfinite(self._realisations(CAUTION)).mean(axis=0)
         with np.errstate(all="ignore"):
@@ -257,10 +285,12 @@ class Survey:
 
     def cautious_error(self) -> float:
         """The standard error that the emulators add to the cautious target's log evidence."""
-        # A simulator under which no draw survives counts as one under which a small part of one does.
-        floor = log_sum(self.cautious) - 2 * np.log(self._emulated.n_draws)
-        logs = np.maximum(log_sum(self._realisations(), axis=1), floor)
-        spread = _root_mean_square(logs - log_sum(self.cautious))
+        if not np.isfinite(self.cautious).any():
+            return np.inf
+        cautious, realisations = self._clipped(self.cautious)
+        changes = log_sum(realisations, axis=1) - log_sum(cautious)
+        # The draws cannot show a fall far below the weight of one of them.
+        spread = _root_mean_square(np.maximum(changes, -2 * np.log(self._emulated.n_draws)))
         return float(np.hypot(spread, self.blind_spots()[1]))
 
     def resting_share(self) -> float:

@@ -1,4 +1,4 @@
-"""The tuned numbers of emulation, with their reasons. `docs/emulation.md` says how they were set."""
+"""The tuned numbers of emulation. `docs/emulation.md` says what they were tuned on."""
 
 from dataclasses import dataclass
 
@@ -23,15 +23,17 @@ class EmulationTuning:
     # Sampling between batches, which needs to be quick more than exact.
     particles: int = 200
     particles_per_dimension: int = 20
-    simulations_per_particle: int = 400
+    #: The budget, for each coordinate of each particle, counting at least `few_dimensions`.
+    simulations_per_coordinate: int = 150
+    few_dimensions: int = 4
     #: Draws on which the error is measured, and simulators drawn from the emulator for it.
     survey_draws: int = 2500
     realisations: int = 40
     #: A sample of fewer effective draws is too thin to measure it.
-    least_effective: float = 25.0
+    effective: float = 100.0
     #: The share of those draws whose weights are clipped.
     clipped_share: float = 0.1
-    #: Points from which runs are chosen, and the weight among them of one that is unlikely to count.
+    #: Points from which runs are chosen, and the weight of one that is unlikely to count.
     candidates: int = 300
     least_doubt: float = 0.01
 

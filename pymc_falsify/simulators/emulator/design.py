@@ -62,7 +62,9 @@ def _greedy(factor: Array, rough: Array, promise: Array, groups: list[Array], n:
         variances = own * (1 + 1e-9) + rough**2 + 1e-300
         removed = ((factor @ (factor[group].T @ factor[group])) * factor).sum(axis=1) + rough**4
         gains = (np.maximum(removed, 0) / variances + 1e-200) * promise
-        chosen.append(pick := int(group[gains[group].argmax()] if gains[group].any() else gains.argmax()))
+        chosen.append(
+            pick := int(group[gains[group].argmax()] if gains[group].any() else gains.argmax())
+        )
         promise[pick] = 0
         shrinkage = (1 - np.sqrt(max(1 - own[pick] / variances[pick], 0))) / (own[pick] + 1e-300)
         factor -= np.outer(factor @ factor[pick], shrinkage * factor[pick])

@@ -146,7 +146,7 @@ class Emulator:
     def _check_names(self, params: Mapping[str, Any]) -> None:
         if params.keys() != self._shapes.keys():
             raise TypeError(
-                f"The emulator takes the parameters {list(self._shapes)} by name, not {list(params)}."
+                f"The emulator takes the parameters {list(self._shapes)}, not {list(params)}."
             )
 
     def __repr__(self) -> str:
@@ -189,7 +189,7 @@ def _checked_runs(inputs: pd.DataFrame, outputs: pd.DataFrame) -> Runs:
             "or the column out, or make the whole row NaN if that model has no solution."
         )
     runs = Runs(rows, values, np.zeros(len(rows), dtype=bool))
-    count, varying = len(np.unique(rows[runs.solved], axis=0)), np.count_nonzero(np.ptp(rows, 0))
+    count, varying = len(np.unique(rows[runs.solved], axis=0)), int((np.ptp(rows, 0) > 0).sum())
     if not varying or count < varying + 2:
         raise ValueError(
             f"The tables have {count} different runs with a solution, and an emulator of "

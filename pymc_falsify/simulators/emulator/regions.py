@@ -21,7 +21,9 @@ class Region:
         if inside.any():
             unwarped = np.repeat([[0.0], [1e-3]], inputs.shape[1], axis=1)
             labels = (inside - inside.mean())[:, None]
-            self._metric = np.exp(-learn(inputs, labels, np.zeros(len(inputs)), unwarped).log_lengths)
+            self._metric = np.exp(
+                -learn(inputs, labels, np.zeros(len(inputs)), unwarped).log_lengths
+            )
 
     def chance(self, inputs: Array) -> Array:
         """That each input is inside. It is 0 or 1 away from the border."""

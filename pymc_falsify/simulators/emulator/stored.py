@@ -44,7 +44,9 @@ def stored_surrogates(idata: xr.DataTree) -> list[Surrogate]:
     return [_surrogate(idata[GROUP].to_dataset(), index) for index in _indices(idata)]
 
 
-def stand_ins_of(idata: xr.DataTree, graphs: Sequence[TensorVariable]) -> dict[ForwardOp, EmulatorOp]:
+def stand_ins_of(
+    idata: xr.DataTree, graphs: Sequence[TensorVariable]
+) -> dict[ForwardOp, EmulatorOp]:
     """The result's emulator for each `External` in the graphs that it has one for.
 
     Any but the very `External` that was sampled must first give one or two of the runs again.

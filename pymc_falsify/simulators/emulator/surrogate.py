@@ -151,7 +151,7 @@ class Surrogate:
         return scores, self.inflation * np.sqrt(variance)
 
     def _unknowns(self, rows: Array) -> list[Array]:
-        """The spreads that leaving out one run cannot show: outside the runs, and between levels."""
+        """The spreads that leaving out one run cannot show: outside the runs and between levels."""
         spreads = [self._outside_size * np.square(self.scaling.excess(rows) / UNKNOWN_BEYOND)]
         for column, levels, size in self._grids:
             place = np.interp(rows[:, column], levels, np.arange(len(levels))) % 1
@@ -173,7 +173,7 @@ class Surrogate:
         elif self.focus is not None:
             grids = {}  # Runs that were drawn from a prior have levels only if the prior has.
         # The kernel was fitted to these same runs, and a few errors say little of their own size.
-        count = self.scaling.varies.sum()
+        count = int(self.scaling.varies.sum())
         optimism = 1 + (2 * count + 4) / max(len(rows) - count - 1, 1)
         sources = [errors * np.sqrt(optimism * weights / weights.sum() / variances)[:, None]]
         for column, levels in grids.items():
@@ -251,10 +251,12 @@ def _basis(scores: Array) -> Array:
 
 
 def _directions(errors: Array, count: int) -> Array:
-    """`count` rows, whose inner products are nearly those of `errors`, and exactly so per output."""
+    """`count` rows, whose inner products are nearly those of `errors`, with the same norms."""
     sizes = np.linalg.norm(errors, axis=0)
     scaled = errors / np.where(sizes > 0, sizes, 1)
-    values, vectors = np.linalg.eigh(scaled @ scaled.T if len(scaled) < len(sizes) else scaled.T @ scaled)
+    values, vectors = np.linalg.eigh(
+        scaled @ scaled.T if len(scaled) < len(sizes) else scaled.T @ scaled
+    )
     values, vectors = np.maximum(values[::-1][:count], 0), vectors[:, ::-1][:, :count]
     leading = vectors.T @ scaled if len(scaled) < len(sizes) else (vectors * np.sqrt(values)).T
     directions = np.zeros((count, len(sizes)))

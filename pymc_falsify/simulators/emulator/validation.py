@@ -6,7 +6,12 @@ import numpy as np
 import pandas as pd
 
 from pymc_falsify.graph.contracts import Array
-from pymc_falsify.simulators.emulator.surrogate import Surrogate, grid_levels, held_out_levels, off_grid
+from pymc_falsify.simulators.emulator.surrogate import (
+    Surrogate,
+    grid_levels,
+    held_out_levels,
+    off_grid,
+)
 
 N_FOLDS = 5
 #: Of a standard normal law, for intervals that hold 95%.

@@ -34,7 +34,9 @@ slow = pytest.mark.slow
 
 def emulated(simulator, term="sidak", observed=OBSERVED, external=None, **options):
     function = Counted(simulator)
-    model = model_of(pf.External(function, len(observed), **external or {}), observed, rule_of(term))
+    model = model_of(
+        pf.External(function, len(observed), **external or {}), observed, rule_of(term)
+    )
     return pf.sample(model=model, **QUICK | options), model, function
 
 
@@ -194,6 +196,7 @@ def test_predict_does_not_take_another_simulator_for_the_emulated_one():
 
 def rich_model():
     """Two simulators, one of them under two loads, with a vector, an integer and a free σ."""
+
     def deflection(k, load):
         return load * np.array([1 / k[0], 1 / k[0] + 1 / k[1], np.sqrt(1 / k.sum())])
 
@@ -252,7 +255,9 @@ def test_models_that_cannot_be_emulated_are_refused_before_any_run():
     external = pf.External(function, 4)
     with pytest.raises(ValueError, match=r"needs a pf\.External"):
         pf.sample(model=model_of(lambda a, b: a + b, 1.0, rule_of("sidak")), emulate=True)
-    chained = model_of(lambda a, b: external(a=external(a=a, b=b)[0], b=b), OBSERVED, rule_of("sidak"))
+    chained = model_of(
+        lambda a, b: external(a=external(a=a, b=b)[0], b=b), OBSERVED, rule_of("sidak")
+    )
     with pytest.raises(ValueError, match="another External's output"):
         pf.sample(model=chained, emulate=True)
     assert function.count == 0

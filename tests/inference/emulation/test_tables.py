@@ -52,7 +52,9 @@ def test_compare_does_not_rank_on_a_poor_emulator():
     poor, good = sampled(parameters, smooth(**parameters))[0], sampled(*table(smooth, 40))[0]
     with pytest.raises(pf.NotConverged, match="'poor' rests on its emulator"):
         pf.compare({"poor": poor, "good": good})
-    assert pf.compare({"one": good, "same": good})["probability"].tolist() == pytest.approx([0.5, 0.5])
+    assert pf.compare({"one": good, "same": good})["probability"].tolist() == pytest.approx(
+        [0.5, 0.5]
+    )
 
 
 def test_rejection_also_counts_the_emulators_error():
@@ -104,7 +106,9 @@ def test_a_hundred_rows_of_the_bridge_recover_its_five_survivors(seed, monkeypat
     while True:
         emulator = pf.Emulator(parameters.iloc[done], predictions.iloc[done])
         with pm.Model():
-            values = {k: pm.math.constant(v)[pm.DiscreteUniform(k, 0, 3)] for k, v in levels.items()}
+            values = {
+                k: pm.math.constant(v)[pm.DiscreteUniform(k, 0, 3)] for k, v in levels.items()
+            }
             pf.Unfalsified("y", emulator(**values), falsifier, observed)
             idata = pf.sample(**QUICK)
             if len(done) == 100:

@@ -32,8 +32,13 @@ def test_gradient_of_the_misfit_matches_finite_differences():
 
 def test_errors_on_runs_left_out_are_those_of_a_fit_without_them():
     process = GaussianProcess(KERNEL, INPUTS, OUTPUTS, REMOTENESS)
-    for rows, errors in (([0], process.left_out()[0][:1]), ([3, 4], process.group_left_out([3, 4]))):
-        others = GaussianProcess(KERNEL, *(np.delete(a, rows, 0) for a in (INPUTS, OUTPUTS, REMOTENESS)))
+    for rows, errors in (
+        ([0], process.left_out()[0][:1]),
+        ([3, 4], process.group_left_out([3, 4])),
+    ):
+        others = GaussianProcess(
+            KERNEL, *(np.delete(a, rows, 0) for a in (INPUTS, OUTPUTS, REMOTENESS))
+        )
         expected = OUTPUTS[rows] - others.mean(others.correlations(INPUTS[rows]))
         np.testing.assert_allclose(errors, expected, atol=1e-8)
 
