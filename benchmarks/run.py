@@ -74,6 +74,10 @@ if __name__ == "__main__":
         SAVED.write_text(json.dumps(found, indent=1))
     for script in ("table", "external", "store", "rules", "errors"):
         subprocess.run([sys.executable, f"{script}.py"], cwd=ROOT / "benchmarks", check=True)
+    if (problems := ROOT.parent / "shared" / "reference").is_dir():
+        subprocess.run(
+            [sys.executable, "emulation.py", problems], cwd=ROOT / "benchmarks", check=True
+        )
     for name, (values, target) in ratios(found).items():
         print(f"{summary(name, values)}, against a target of {target}")
     draw(ratios(found))

@@ -2,9 +2,10 @@
 
 python examples/frame_opensees.py
 
-The unknowns are how much bending stiffness the ground-floor columns and the beams have left. Stop
-the script at any time: run again in the same folder, it resumes from frame.sqlite. On a computing
-cluster, replace `LocalCluster` with one from dask-jobqueue.
+The unknowns are how much bending stiffness the ground-floor columns and the beams have left. An
+emulator keeps the runs to a few dozen. Stop the script at any time: run again in the same folder,
+it starts from the runs in frame.sqlite. On a computing cluster, replace `LocalCluster` with one
+from dask-jobqueue.
 """
 
 import sys
@@ -50,27 +51,37 @@ def frequencies(columns, beams):
     return np.sqrt(ops.eigen(STOREYS)) / (2 * np.pi)
 
 
+def model_of(frame):
+    """The model of the frame, for measurements that are made up with it."""
+    noise = np.random.default_rng(1).normal(0, 0.005, STOREYS)
+    measured = frame.simulate(**TRUTH) * (1 + noise)
+    errors = pf.combine_errors(
+        measurement=pf.of_measured(0.005),
+        model=pf.of_predicted(pm.Uniform.dist(-0.01, 0.01)),
+    )
+    with pm.Model(coords={"mode": ["first", "second", "third"]}) as model:
+        predicted = frame(**{name: pm.Uniform(name, 0.3, 1.2) for name in TRUTH})
+        falsifier = pf.ErrorSidak(errors, phi=0.95)
+        pf.Unfalsified("frequency", predicted, falsifier, observed=measured, dims="mode")
+    return model
+
+
 if __name__ == "__main__":
     # OpenSees holds one model per process, so each worker gets one thread.
     cluster = LocalCluster(
         n_workers=2, threads_per_worker=1, host="127.0.0.1", dashboard_address=None
     )
     with cluster, Client(cluster) as client:
-        frame = pf.External(frequencies, shape=STOREYS, executor=client)
-        noise = np.random.default_rng(1).normal(0, 0.005, STOREYS)
-        measured = frame.simulate(**TRUTH) * (1 + noise)
-        errors = pf.combine_errors(
-            measurement=pf.of_measured(0.005),
-            model=pf.of_predicted(pm.Uniform.dist(-0.01, 0.01)),
-        )
-        with pm.Model(coords={"mode": ["first", "second", "third"]}):
-            predicted = frame(**{name: pm.Uniform(name, 0.3, 1.2) for name in TRUTH})
-            falsifier = pf.ErrorSidak(errors, phi=0.95)
-            pf.Unfalsified("frequency", predicted, falsifier, observed=measured, dims="mode")
-            idata = pf.sample(100, particles=200, checkpoint="frame.npz", random_seed=1)
-            pf.plot_residuals(idata).savefig("frame_opensees.png")  # from the stored runs
+        frame = pf.External(frequencies, shape=STOREYS, executor=client, store="frame.sqlite")
+        model = model_of(frame)
+        idata = pf.sample(model=model, emulate=True, max_simulations=150, random_seed=1)
 
-    print(f"Survivors, from {pf.evidence(idata).n_simulations:,} runs:")
+    # Nothing below makes a run.
+    pf.plot_residuals(idata, model).savefig("frame_opensees.png")
+    pf.plot_emulator(idata).savefig("frame_emulator.png")
+    found = pf.evidence(idata)
+    print(f"Log evidence {found.log_evidence:.3f} ± {found.se:.3f}.")
+    print(f"Survivors, from {found.n_simulations} new runs of {len(frame.runs()[0])}:")
     for name, truth in TRUTH.items():
         draws = idata.posterior[name].values
         print(f"  {name}: {draws.min():.2f} to {draws.max():.2f} (truth {truth})")

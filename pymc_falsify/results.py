@@ -120,6 +120,9 @@ class Record:
     def as_attrs(self) -> dict[str, Any]:
         fields = asdict(self)
         checks = json.dumps(fields.pop("residual_checks"))
+        # Version 0.1.0 refuses these fields, which is right only where it would miss an error.
+        if self.emulator_se is None:
+            del fields["emulator_se"], fields["emulator_share"]
         return {VERSION_KEY: FORMAT_VERSION, RECORD_KEY: json.dumps(fields), CHECKS_KEY: checks}
 
 

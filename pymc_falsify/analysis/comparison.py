@@ -120,10 +120,10 @@ def _failed_checks(record: results.Record) -> str:
 def _require_known_order(
     idatas: Mapping[str, xr.DataTree], found: list[results.Evidence], logs: Array
 ) -> None:
-    """A poor emulator's evidence is little more than an upper bound: its class can only lose."""
+    """A class with a poor emulator can be ranked only if it loses in any case."""
     for name, estimate, log in zip(idatas, found, logs, strict=True):
         error = estimate.emulator_se or 0
-        may_win = log + results.MAX_EMULATOR_SE > logs.max() - DECISIVE_LOG_ODDS
+        may_win = log + 3 * error > logs.max() - DECISIVE_LOG_ODDS
         if error > results.MAX_EMULATOR_SE and may_win and len(idatas) > 1:
             raise results.NotConverged(
                 f"The evidence of class {name!r} rests on its emulator, which leaves its logarithm "

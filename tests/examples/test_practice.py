@@ -1,10 +1,14 @@
 """The examples on engineering practice, run as a user runs them."""
 
 import re
+import runpy
 
+import numpy as np
 import pytest
-from locations import shared
+from locations import ROOT, shared
 from scripts import run_example
+
+import pymc_falsify as pf
 
 pytestmark = pytest.mark.slow
 
@@ -34,12 +38,25 @@ def test_a_gaussian_likelihood_misses_the_truth_that_falsification_holds(tmp_pat
     assert 190 < float(survivors[0]) < 200 < float(survivors[1]) < 210
 
 
-def test_the_frame_s_survivors_hold_the_truth_and_a_second_run_resumes(tmp_path):
+def test_the_emulated_frame_agrees_with_the_full_sampler_and_a_second_run_resumes(tmp_path):
     pytest.importorskip("distributed")
-    pattern = r"([\d.]+) to ([\d.]+) \(truth ([\d.]+)\)"
-    ranges = re.findall(pattern, run_example(tmp_path, "frame_opensees.py"))
+    output = run_example(tmp_path, "frame_opensees.py")
+    log_evidence, se = map(float, re.findall(r"evidence (\S+) ± ([\d.]+)\.", output)[0])
+    new, stored = map(int, re.findall(r"(\d+) new runs of (\d+)", output)[0])
+    assert new < stored < 150
+
+    example = runpy.run_path(str(ROOT / "examples" / "frame_opensees.py"))
+    model = example["model_of"](pf.External(example["frequencies"], shape=3))
+    full = pf.sample(500, model=model, particles=300, random_seed=0, progressbar=False)
+    found = pf.evidence(full)
+    assert abs(log_evidence - found.log_evidence) < 3 * np.hypot(se, found.se)
+    ranges = re.findall(r"(\w+): ([\d.]+) to ([\d.]+) \(truth ([\d.]+)\)", output)
     assert len(ranges) == 2
-    for lower, upper, truth in (map(float, found) for found in ranges):
-        assert 0.4 < lower < truth < upper < lower + 0.6
-    assert (tmp_path / "frame.npz").exists()
-    assert re.findall(pattern, run_example(tmp_path, "frame_opensees.py")) == ranges
+    for name, *numbers in ranges:
+        (lower, upper, truth), draws = map(float, numbers), full.posterior[name].values
+        assert lower < truth < upper
+        assert [lower, upper] == pytest.approx([draws.min(), draws.max()], abs=0.02)
+
+    again = run_example(tmp_path, "frame_opensees.py")
+    more, total = map(int, re.findall(r"(\d+) new runs of (\d+)", again)[0])
+    assert more < new and total == stored + more

@@ -21,6 +21,7 @@ from pymc_falsify.inference.emulation.tuning import EMULATION
 from pymc_falsify.inference.estimate import Estimate
 from pymc_falsify.inference.evaluator import Evaluator
 from pymc_falsify.inference.level import Level
+from pymc_falsify.results import MAX_EMULATOR_SE
 from pymc_falsify.simulators.emulator.ops import EmulatorOp
 from pymc_falsify.simulators.emulator.surrogate import Surrogate
 from pymc_falsify.weights import effective_size, log_sum, normalized, resample
@@ -290,7 +291,9 @@ class Survey:
         cautious, realisations = self._clipped(self.cautious)
         changes = log_sum(realisations, axis=1) - log_sum(cautious)
         # The draws cannot show a fall far below the weight of one of them.
-        spread = _root_mean_square(np.maximum(changes, -2 * np.log(self._emulated.n_draws)))
+        changes = np.maximum(changes, -2 * np.log(self._emulated.n_draws))
+        if (spread := _root_mean_square(changes)) > MAX_EMULATOR_SE:
+            spread = np.abs(changes).max()  # They are far from Gaussian, with a long tail.
         return float(np.hypot(spread, self.blind_spots()[1]))
 
     def resting_share(self) -> float:

@@ -254,15 +254,22 @@ def _directions(errors: Array, count: int) -> Array:
     """`count` rows, whose inner products are nearly those of `errors`, with the same norms."""
     sizes = np.linalg.norm(errors, axis=0)
     scaled = errors / np.where(sizes > 0, sizes, 1)
-    values, vectors = np.linalg.eigh(
-        scaled @ scaled.T if len(scaled) < len(sizes) else scaled.T @ scaled
-    )
-    values, vectors = np.maximum(values[::-1][:count], 0), vectors[:, ::-1][:, :count]
-    leading = vectors.T @ scaled if len(scaled) < len(sizes) else (vectors * np.sqrt(values)).T
-    directions = np.zeros((count, len(sizes)))
-    directions[: len(leading)] = leading
     # New errors need not lie in the span of a few old ones, so each output gets some of its own.
-    own = 1 - np.square(directions).sum(axis=0) + 1 / len(errors)
-    filler = np.random.default_rng(0).standard_normal(directions.shape)
-    directions += filler * np.sqrt(np.maximum(own, 0)) / np.linalg.norm(filler, axis=0)
+    own = 1 / len(errors)
+    if count == len(sizes):
+        directions = np.linalg.cholesky(scaled.T @ scaled + own * np.eye(count)).T
+    else:
+        directions = np.zeros((count, len(sizes)))
+        directions[: len(errors)] = _leading(scaled, count)
+        left = np.maximum(1 + own - np.square(directions).sum(axis=0), 0)
+        filler = np.random.default_rng(0).standard_normal(directions.shape)
+        directions += filler * np.sqrt(left) / np.linalg.norm(filler, axis=0)
     return directions * sizes / np.linalg.norm(directions, axis=0)
+
+
+def _leading(rows: Array, count: int) -> Array:
+    """The first principal components, each times its singular value."""
+    is_wide = len(rows) < rows.shape[1]
+    values, vectors = np.linalg.eigh(rows @ rows.T if is_wide else rows.T @ rows)
+    values, vectors = np.maximum(values[::-1][:count], 0), vectors[:, ::-1][:, :count]
+    return vectors.T @ rows if is_wide else (vectors * np.sqrt(values)).T

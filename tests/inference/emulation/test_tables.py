@@ -23,7 +23,7 @@ def sampled(parameters, predictions, term="sidak", observed=OBSERVED, **options)
 
 @pytest.mark.parametrize("term", ["likelihood", "sidak"])
 def test_good_table_gives_the_exact_answer(term):
-    idata, _ = sampled(*table(smooth, 40), term)
+    idata, _ = sampled(*table(smooth, 40), term, draws=1000)
     assert_right(idata, smooth, OBSERVED, term)
     assert pf.evidence(idata).emulator_se < 0.03 and pf.evidence(idata).emulator_share < 0.03
 
@@ -79,7 +79,9 @@ def test_next_runs_lead_to_the_exact_answer():
         parameters = pd.concat([parameters, runs], ignore_index=True)
     assert not parameters.duplicated().any()
     pd.testing.assert_frame_equal(runs, pf.next_runs(idata, 4, model))
-    assert_right(sampled(parameters, smooth(**parameters))[0], smooth, OBSERVED, "sidak")
+    assert_right(
+        sampled(parameters, smooth(**parameters), draws=1000)[0], smooth, OBSERVED, "sidak"
+    )
     with pytest.raises(ValueError, match="n must be a whole number"):
         pf.next_runs(idata, 0, model)
 
