@@ -17,7 +17,7 @@ from pymc_falsify.graph.calls import one_call
 from pymc_falsify.graph.target import Target
 from pymc_falsify.inference import driver, options, report
 from pymc_falsify.inference.checkpoint import Checkpoint, root_seed
-from pymc_falsify.inference.emulation.loop import Loop
+from pymc_falsify.inference.emulation.loop import Loop, has_costly_simulator
 from pymc_falsify.inference.emulation.progress import emulation_bar, notice_of_slowness
 from pymc_falsify.inference.emulation.tuning import EMULATION
 from pymc_falsify.inference.evaluator import Evaluator
@@ -153,7 +153,8 @@ def sample_classes(models: Mapping[str, pm.Model], **sample_kwargs: Any) -> dict
     """Sample each model class, for `compare`. A falsified class is a result here, not an error.
 
     Takes `sample`'s keywords, which apply to each class. `thresholds` defaults to "auto", for
-    `compare_path`. `checkpoint` is a folder, which gets a file per class.
+    `compare_path`. `checkpoint` is a folder, which gets a file per class. With `emulate`, a class
+    that has no `External` is sampled as it is, outside the budget of real runs.
 
     Raises
     ------
@@ -174,13 +175,16 @@ def sample_classes(models: Mapping[str, pm.Model], **sample_kwargs: Any) -> dict
         Path(folder).mkdir(exist_ok=True)
     found, failures = {}, {}
     for (name, model), seed in zip(models.items(), seeds, strict=True):
+        own = keywords
+        if keywords.get("emulate") and not has_costly_simulator(model):
+            own = keywords | {"emulate": False, "max_simulations": None}
         try:
             found[name] = sample(
                 model=model,
                 random_seed=int(seed) if seeded else None,
                 progressbar=shown and str(name),
                 checkpoint=folder and Path(folder, f"{quote(str(name), safe='')}.npz"),
-                **keywords,
+                **own,
             )
         except results.ModelFalsified as outcome:
             found[name] = outcome.result

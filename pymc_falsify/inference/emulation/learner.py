@@ -61,7 +61,7 @@ class Learner:
         self, plain: Array, cautious: Array, n_tests: int, rng: np.random.Generator
     ) -> Array:
         """A batch from the inputs at two samples. `n_tests` in four are taken at random."""
-        count = self._filling(max(EMULATION.least_batch, EMULATION.batch_share * len(self.runs)))
+        count = self._filling(max(EMULATION.least_batch, EMULATION.batch_share * self.n_made))
         fresh = plain[is_new(plain, self.runs.inputs)]
         tests = fresh[rng.permutation(len(fresh))[: count * n_tests // 4]]
         best = best_runs(self.surrogate, [plain, cautious], count, count // 4)

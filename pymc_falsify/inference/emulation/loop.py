@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, replace
 
 import numpy as np
+import pymc as pm
 import xarray as xr
 from pytensor.graph.traversal import applys_between
 
@@ -97,14 +98,14 @@ class Loop:
             self._n_passed *= is_near
             batches = self._choose(seen, rows, is_near)
             # Discrete parameters may leave no run to make.
-            is_tested = self._n_passed >= EMULATION.tests or not any(map(len, batches.values()))
+            is_tested = self._n_passed >= EMULATION.tests or not _has_runs(batches)
             if is_tested and (seen.is_falsified or seen.errors.ratio <= 1):
                 if (outcome := self._conclude(seen.is_falsified)) is not None:
                     return outcome
                 self._particles = min(
                     2 * self._particles, max(self._particles, self._settings.particles)
                 )
-            self._require_progress(any(map(len, batches.values())))
+            self._require_progress(_has_runs(batches))
             passed = self._make(batches)
             counts = [len(batch) for batch in batches.values() if len(batch)]
             self._n_passed = self._n_passed + min(counts) if passed and is_near else 0
@@ -114,9 +115,7 @@ class Loop:
         draws = self._real.target.space.draw(EMULATION.prior_draws, self._rng)
         for op, rows in self._emulated.rows(draws).items():
             self._learners[op] = Learner(op, rows, self._real.unsolved_is_falsified)  # type: ignore[arg-type]
-        while any(
-            map(len, (batches := {o: e.first_rows() for o, e in self._learners.items()}).values())
-        ):
+        while _has_runs(batches := {op: e.first_rows() for op, e in self._learners.items()}):
             self._make(batches)
         self._fit({})
 
@@ -124,6 +123,7 @@ class Loop:
         self, seen: Preview, plain: dict[ForwardOp, Array], is_near: bool
     ) -> dict[ForwardOp, Array]:
         cautious = self._emulated.rows(seen.cautious)
+        # Once the errors are small, most runs are plain survivors, which test without prejudice.
         n_tests = 0 if not is_near else 3 if seen.errors.ratio <= 1 else 1
         return {
             op: learner.next_rows(plain[op], cautious[op], n_tests, self._rng)
@@ -258,6 +258,15 @@ class Loop:
             if len(solved := learner.runs.inputs[learner.runs.solved]):
                 learner.op.mark_posterior(solved[: -EMULATION.least_batch - 1 : -1])
         return result
+
+
+def _has_runs(batches: dict[ForwardOp, Array]) -> bool:
+    return any(map(len, batches.values()))
+
+
+def has_costly_simulator(model: pm.Model) -> bool:
+    nodes = applys_between([], model.observed_RVs + model.potentials)
+    return any(isinstance(node.op, ForwardOp) and node.op.costly for node in nodes)
 
 
 def _costly_ops(target: Target) -> list[ForwardOp]:

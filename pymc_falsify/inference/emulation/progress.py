@@ -15,8 +15,9 @@ from pymc_falsify.simulators.external.simulator import reporting_runs
 LONG_SECONDS = 3600
 #: A plain run needs at least about so many simulations for each of its particles.
 RUNS_PER_PARTICLE = 15
-#: The first runs may wait for workers to start, so the pace is not judged on less time than this.
-LEAST_TIMED_SECONDS = 1.0
+#: Each worker's first run may wait for it to start, so it counts only if it takes longer than this.
+STARTUP_SECONDS = 120.0
+LEAST_TIMED_SECONDS = 0.5
 
 
 @contextmanager
@@ -58,11 +59,16 @@ def notice_of_slowness(evaluator: Evaluator, particles: int) -> Iterator[None]:
     started, count, is_said = time.perf_counter(), 0, False
 
     def on_run() -> None:
-        nonlocal count, is_said
+        nonlocal started, count, is_said
         elapsed, count = time.perf_counter() - started, count + 1
-        # The first run to end has had the company of one on every other worker.
-        seconds = elapsed / max(count, workers) * expected * len(costly)
-        if not is_said and elapsed > LEAST_TIMED_SECONDS and seconds > LONG_SECONDS:
+        if count > workers:
+            timed = count - workers
+            is_timed = timed >= max(workers, 2) and elapsed > LEAST_TIMED_SECONDS
+        else:
+            timed, is_timed = workers, elapsed > STARTUP_SECONDS
+            started = time.perf_counter() if count == workers else started
+        seconds = elapsed / timed * expected * len(costly)
+        if is_timed and seconds > LONG_SECONDS and not is_said:
             is_said = True
             warnings.warn(
                 f"At this pace, the {expected:,.0f} or more runs that sampling needs will take "

@@ -39,7 +39,7 @@ class Emulator:
         A row per run and a column per parameter. The columns `k[0]`, `k[1]` and so on are the
         entries of an array `k`.
     predictions : DataFrame or array_like
-        A row per run and a column per output. A row of NaN is a run that has no solution, and
+        A row per run and a column per output. A row with NaN is a run that has no solution, and
         the models around it are falsified. Leave out a run that is merely missing.
 
     Examples
@@ -181,12 +181,10 @@ def _checked_runs(inputs: pd.DataFrame, outputs: pd.DataFrame) -> Runs:
             f"{str(inputs.index[row])!r}. Fill it in, or leave that run out."
         )
     finite = np.isfinite(values)
-    if (partial := finite.any(axis=1) & ~finite.all(axis=1)).any():
-        row = partial.argmax()
+    if finite.any() and (empty := ~finite.any(axis=0)).any():
         raise ValueError(
-            f"predictions has no value for {str(outputs.columns[finite[row].argmin()])!r} in row "
-            f"{str(outputs.index[row])!r}, but has others in that row. Fill it in, leave the row "
-            "or the column out, or make the whole row NaN if that model has no solution."
+            f"predictions has no value for {str(outputs.columns[empty.argmax()])!r} in any row. "
+            "Leave that column out."
         )
     runs = Runs(rows, values, np.zeros(len(rows), dtype=bool))
     count, varying = len(np.unique(rows[runs.solved], axis=0)), int((np.ptp(rows, 0) > 0).sum())

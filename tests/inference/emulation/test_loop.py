@@ -113,13 +113,17 @@ def test_simulator_that_never_runs_is_given_up_early():
         emulated(crashing(lambda a, b: np.nan))
 
 
+@slow
 def test_wrong_class_is_falsified_and_the_others_are_ranked():
     def class_of(offset):
         external = pf.External(lambda a, b: smooth(a, b) + np.array([0, 0, 0, offset]), 4)
         return model_of(external, OBSERVED, rule_of("sidak"))
 
-    found = pf.sample_classes({"right": class_of(0), "wrong": class_of(0.6)}, **QUICK)
-    assert pf.compare(found)["verdict"].to_dict() == {"right": "survives", "wrong": "falsified"}
+    formula = model_of(lambda a, b: OBSERVED + a + b, OBSERVED, rule_of("sidak"))
+    classes = {"right": class_of(0), "wrong": class_of(0.6), "formula": formula}
+    found = pf.sample_classes(classes, **QUICK, max_simulations=100)
+    verdicts = {"right": "survives", "formula": "survives", "wrong": "falsified"}
+    assert pf.compare(found)["verdict"].to_dict() == verdicts
     assert pf.evidence_path(found["right"])["log_evidence"].is_monotonic_increasing
 
 
@@ -135,6 +139,18 @@ def test_budget_is_kept_and_the_next_call_starts_from_the_stored_runs(tmp_path):
     assert function.count <= pf.evidence(idata).n_simulations + 2
 
 
+@slow
+def test_thousands_of_stored_runs_leave_only_the_tests_to_make():
+    function = Counted(smooth)
+    model = model_of(pf.External(function, 4), OBSERVED, rule_of("sidak"))
+    with pytest.raises(pf.NotConverged):
+        pf.sample(model=model, max_simulations=3000, random_seed=0, progressbar=False)
+    before, idata = function.count, pf.sample(model=model, **QUICK)
+    assert_right(idata, smooth, OBSERVED, "sidak")
+    assert before > 1500 and function.count - before < 35
+
+
+@slow
 def test_interrupted_run_resumes_from_its_checkpoint(tmp_path):
     def interrupted(a, b):
         if len(made) == 18:
@@ -270,5 +286,12 @@ def test_plain_run_that_would_take_over_an_hour_says_so_at_once():
     with pytest.raises(UserWarning, match=r"emulate=True"):
         pf.sample(model=model, progressbar=False)
     assert function.count <= 3
-    with pytest.raises(pf.NotConverged):
-        pf.sample(model=model, progressbar=False, max_simulations=4)
+
+
+@pytest.mark.filterwarnings("error:At this pace")
+def test_slow_start_is_not_taken_for_a_slow_simulator():
+    function = Counted(lambda a, b: time.sleep(function.count == 1) or smooth(a, b))
+    model = model_of(pf.External(function, 4), OBSERVED, rule_of("sidak"))
+    with pytest.raises(pf.NotConverged, match="budget"):
+        pf.sample(model=model, progressbar=False, max_simulations=4000, draws=100_000)
+    assert function.count >= 1000

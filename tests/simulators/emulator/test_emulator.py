@@ -129,7 +129,7 @@ def test_parameter_that_never_varied_keeps_its_value():
         ({"a": [1, 2]}, [1, 2], "needs at least 3"),
         ({"a": [1, 1, 1, 1]}, [1, 2, 3, 4], "1 different runs"),
         ({"a": [1, 2, np.nan, 4]}, [1, 2, 3, 4], "nan for 'a' in row '2'"),
-        ({"a": [1, 2, 3, 4]}, {"u": [1, 2, 3, 4], "v": [1, np.nan, 3, 4]}, "no value for 'v'"),
+        ({"a": [1, 2, 3, 4]}, {"u": [1, 2, 3, 4], "v": [np.nan] * 4}, "no value for 'v'"),
         ({"a": [1, 2, "x", 4]}, [1, 2, 3, 4], "not a number"),
         ({"a": np.arange(5001)}, np.arange(5001), "limit is 5,000"),
     ],
