@@ -6,16 +6,21 @@ from pymc_falsify.analysis import (
     compare,
     compare_path,
     compare_posteriors,
+    exceedance,
+    falsified_by,
     kernel_regression,
     plot_class_probabilities,
     plot_emulator,
     plot_fit,
+    plot_placement,
     plot_progress,
     plot_residual_checks,
     plot_residuals,
     plot_survivors,
     predict,
+    prediction_bounds,
     start_from,
+    survivors,
 )
 from pymc_falsify.errors.api import (
     autoregressive,
@@ -58,7 +63,7 @@ from pymc_falsify.simulators.emulator import Emulator
 from pymc_falsify.simulators.external import External
 from pymc_falsify.simulators.features import natural_frequencies, peak_frequencies, power_spectrum
 from pymc_falsify.simulators.ode import ODE, Signal
-from pymc_falsify.tables import falsified_by, falsify, leave_one_out, prediction_bounds, survivors
+from pymc_falsify.tables import falsify, faulty_sensors, leave_one_out, place_sensors
 from pymc_falsify.threads import use_cores
 
 __all__ = [
@@ -91,8 +96,10 @@ __all__ = [
     "compare_posteriors",
     "evidence",
     "evidence_path",
+    "exceedance",
     "falsified_by",
     "falsify",
+    "faulty_sensors",
     "kernel_regression",
     "leave_one_out",
     "natural_frequencies",
@@ -100,9 +107,11 @@ __all__ = [
     "of_measured",
     "of_predicted",
     "peak_frequencies",
+    "place_sensors",
     "plot_class_probabilities",
     "plot_emulator",
     "plot_fit",
+    "plot_placement",
     "plot_progress",
     "plot_residual_checks",
     "plot_residuals",

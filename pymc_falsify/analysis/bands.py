@@ -35,8 +35,9 @@ def bands(prediction: xr.DataArray, prob: float = 0.9, errors: Any = None) -> xr
     Returns
     -------
     xarray.Dataset
-        `mean`, `median`, and the band from `lower` to `upper`. The envelope of all the sampled
-        survivors, from `minimum` to `maximum`, never holds the errors.
+        `mean`, `median`, and the band from `lower` to `upper`. `minimum` and `maximum` are
+        those of the draws, without errors. Survivors reach further than any sample of them: for
+        their envelope, use `prediction_bounds`.
     """
     check_prob(prob)
     flat = prediction.transpose("chain", "draw", ...)

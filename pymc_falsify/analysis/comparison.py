@@ -14,6 +14,9 @@ DECISIVE_LOG_ODDS = 5.0
 
 type ClassPrior = Mapping[str, float] | Sequence[float] | None
 
+#: The fewest effective runs on which a weighted table's evidence may rest.
+LEAST_RUNS = 5
+
 
 def compare(idatas: Mapping[str, xr.DataTree], prior: ClassPrior = None) -> pd.DataFrame:
     """Rank model classes by their probability given the data.
@@ -41,7 +44,8 @@ def compare(idatas: Mapping[str, xr.DataTree], prior: ClassPrior = None) -> pd.D
         If the evidences do not mean the same thing.
     NotConverged
         If a class's run did not converge, had too few draws for its lack of survivors to count,
-        or has too poor an `Emulator` for its rank to be known.
+        has too poor an `Emulator` for its rank to be known,
+        or is a table whose weight rests on a few runs.
     """
     records = comparable_records(idatas)
     log_prior = _log_prior(list(idatas), prior)
@@ -104,12 +108,27 @@ def comparable_records(idatas: Mapping[str, xr.DataTree]) -> dict[str, results.R
                 f"Class {name!r} has no evidence, so no probability can be given. {record.message}",
                 idatas[name],
             )
+        if record.method == "table":
+            _require_shared_weight(name, idatas[name])
         if difference := results.identity_difference(first.identity, record.identity):
             raise ValueError(
                 f"The evidences of {first_name!r} and {name!r} cannot be compared, because "
                 f"{difference}. Give both the same falsifier, and the same data in the same order."
             )
     return records
+
+
+def _require_shared_weight(name: str, result: xr.DataTree) -> None:
+    """With a few unequal weights, the runs that a table lacks may hold far more than it does."""
+    weights = result["runs"]["weight"].values
+    n_survivors = np.count_nonzero(result["runs"]["survives"].values)
+    if n_survivors and (effective := 1 / (weights @ weights)) < min(LEAST_RUNS, n_survivors / 2):
+        raise results.NotConverged(
+            f"The weight of class {name!r} rests on about {effective:.0f} of its runs, so its "
+            "evidence could be wrong by any factor. The table is too coarse for these errors: add "
+            "runs near its best ones, or sample the model.",
+            result,
+        )
 
 
 def _failed_checks(record: results.Record) -> str:

@@ -1,7 +1,7 @@
 """The numbers behind the fit and residual plots, for every kind of result.
 
 Each term gives a dataset shaped like its measurements. It has `observed`, and where they exist:
-the draws' `median`, their band from `band_lower` to `band_upper` and envelope from `minimum` to
+the draws' `median`, their band from `band_lower` to `band_upper` and range from `minimum` to
 `maximum`, a new measurement's band from `new_lower` to `new_upper`, one model's prediction `best`,
 and the `lower` and `upper` bounds on its residuals.
 """
@@ -22,8 +22,7 @@ from pymc_falsify.graph.calls import one_call
 from pymc_falsify.graph.contracts import Array, Term
 from pymc_falsify.graph.draws import labelled, model_terms
 from pymc_falsify.rules import NMSE
-from pymc_falsify.tables.sensors import is_table
-from pymc_falsify.tables.table import TERM
+from pymc_falsify.tables.table import TERM, is_table
 
 #: Draws are thinned so that a term's predictions are about this many numbers.
 MAX_ELEMENTS = 10_000_000
@@ -62,7 +61,7 @@ def fits(
         own = expression
         if own is None:
             own = model[name] if name in model.named_vars else terms[name].prediction
-        few, thinned = _thinned(idata, observed.size)
+        few = _thinned(idata, observed.size)
         labelled_draws = predict(few, own, model)
         predicted = labelled_draws.values
         if predicted.ndim > 2 and predicted[0, 0].size != observed.size:
@@ -84,7 +83,7 @@ def fits(
             values["best"] = draws[np.argmin(term.rule.scores(draws, observed)[0])]  # type: ignore[attr-defined]
             values["lower"], values["upper"] = term.rule.bounds(values["best"], observed)
         found[name] = _like(labelled(model, {name: observed})[name], values)
-        found[name].attrs["envelope"] = f"{len(draws):,} draws" if thinned else "all draws"
+        found[name].attrs["range"] = f"range of {len(draws):,} draws"
     return found
 
 
@@ -101,16 +100,16 @@ def chosen(
     return wanted
 
 
-def _thinned(idata: xr.DataTree, size: int) -> tuple[xr.DataTree, bool]:
+def _thinned(idata: xr.DataTree, size: int) -> xr.DataTree:
     posterior = posterior_of(idata)
     step = (
         posterior.sizes["chain"] * posterior.sizes["draw"] // max(MAX_ELEMENTS // size, LEAST_DRAWS)
     )
     if step <= 1:
-        return idata, False
+        return idata
     few = idata.copy()
     few["posterior"] = xr.DataTree(posterior.isel(draw=slice(None, None, step)))
-    return few, True
+    return few
 
 
 def _spread(draws: Array, prob: float) -> dict[str, Array]:
@@ -158,7 +157,7 @@ def _of_table(result: xr.DataTree, prob: float, errors: Any) -> xr.Dataset:
     if errors is not None and errors is not False:
         values |= _new_measurements(predicted, prob, errors)
     spread = _like(sensors["observed"], values)
-    return spread.assign(sensors.data_vars).assign_attrs(envelope="all survivors")
+    return spread.assign(sensors.data_vars).assign_attrs(range="envelope of all survivors")
 
 
 def _of_closest(

@@ -1,7 +1,7 @@
 """What the plots share: figures in ArviZ's manner, and a panel per sensor."""
 
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -18,6 +18,8 @@ MAX_PANELS = 40
 MAX_SEPARATE = 40
 #: A band with more points than a picture has pixels is merged into this many.
 RESOLUTION = 2000
+#: Sensors whose values are this many times those of the next smaller ones get their own panel.
+MAGNITUDE_GAP = 100
 MODEL, NEW, MISS, DATA, GUIDE = "C0", "C1", "#d62728", "0.15", "0.55"
 
 
@@ -84,12 +86,31 @@ class Panel:
     values: dict[str, Array]
     #: Set where the measurements are separate sensors, which no line should join.
     names: Array | None
-    #: What the envelope was taken over.
+    #: What `minimum` and `maximum` are the range of, for a legend.
     sample: str
 
     @property
     def separate(self) -> bool:
         return self.names is not None and len(self.x) <= 10 * MAX_SEPARATE
+
+    def by_magnitude(self) -> list["Panel"]:
+        """Separate sensors, in groups that one axis can show, such as deflections and strains."""
+        shown = [v for key, v in self.values.items() if key in ("observed", "best", "maximum")]
+        size = np.fmax.reduce(np.abs(shown))
+        ordered = np.sort(size[np.isfinite(size) & (size > 0)])
+        starts = ordered[1:][ordered[1:] > MAGNITUDE_GAP * ordered[:-1]]
+        if self.names is None or not self.separate or not len(starts):
+            return [self]
+        group = np.searchsorted(starts, size, side="right")
+        return [
+            replace(
+                self,
+                x=np.arange(own.sum()),
+                values={key: value[own] for key, value in self.values.items()},
+                names=self.names[own],
+            )
+            for own in (group == index for index in range(len(starts), -1, -1))
+        ]
 
     def label(self, ax: "Axes", y_label: str) -> None:
         ax.set(xlabel=text(self.x_label), ylabel=text(y_label))
@@ -156,5 +177,5 @@ def split(
                 order if named else positions[order],
                 {str(key): array.values[order] for key, array in part.items()},
                 positions if named else None,
-                data.attrs.get("envelope", ""),
+                data.attrs.get("range", ""),
             )

@@ -12,7 +12,7 @@ from pymc_falsify.analysis import panels
 from pymc_falsify.analysis.comparison import ClassPrior, compare_path
 from pymc_falsify.analysis.fits import fits
 from pymc_falsify.analysis.panels import DATA, GUIDE, MISS, MODEL, NEW, Panel, text
-from pymc_falsify.tables.sensors import table_group
+from pymc_falsify.analysis.verdicts import parameter_lines
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -20,6 +20,8 @@ if TYPE_CHECKING:
 
 #: The most runs of one kind that `plot_survivors` draws.
 MAX_LINES = 1500
+#: Sensors whose scales differ by this factor cannot be read on one axis.
+MAX_CONTRAST = 20
 
 
 def plot_fit(
@@ -33,7 +35,7 @@ def plot_fit(
     expression: Any = None,
     errors: Any = None,
 ) -> "Figure":
-    """The measurements, with the credible band and the envelope of the predictions.
+    """The measurements, with the credible band and the range of the predictions.
 
     A result without survivors shows its closest model.
 
@@ -57,7 +59,7 @@ def plot_fit(
         Adds the band of a new measurement: under each term's own errors, or under these.
     """
     terms = fits(idata, model, var_names, expression, prob, errors)
-    shown = list(panels.split(terms, x, coords))
+    shown = [part for panel in panels.split(terms, x, coords) for part in panel.by_magnitude()]
     figure, axes = panels.new_figure(len(shown))
     for panel, ax in zip(shown, axes, strict=True):
         values = panel.values
@@ -68,7 +70,7 @@ def plot_fit(
                     f"{100 * prob:g}% of new measurements",
                 )
                 panel.band(ax, *new, 0.7, color=NEW, alpha=0.3, label=label)
-            _envelope(ax, panel, 0)
+            _range(ax, panel, 0)
             band = values["band_lower"], values["band_upper"]
             panel.band(ax, *band, 0.3, color=MODEL, alpha=0.5, label=f"{100 * prob:g}% band")
             panel.curve(ax, values["median"], color=MODEL, label="median", zorder=3)
@@ -95,16 +97,18 @@ def plot_residuals(
 
     The points are the residuals of the survivor that fits each term best, or of the closest model
     when none survives. An exact likelihood has no bounds, and shows the median residuals. The
-    arguments are those of `plot_fit`.
+    arguments are those of `plot_fit`. Sensors whose bounds differ widely, as those of different
+    units do, are each drawn in units of their own.
     """
     shown = list(panels.split(fits(idata, model, var_names), x, coords))
     figure, axes = panels.new_figure(len(shown))
     for panel, ax in zip(shown, axes, strict=True):
+        unit = _scale_to_bounds(panel)
         values = panel.values
         ax.axhline(0, color="0.85", linewidth=0.8, zorder=0)
         label = "closest model"
         if "median" in values:
-            _envelope(ax, panel, values["observed"])
+            _range(ax, panel, values["observed"])
             label = "best survivor" if "best" in values else "median"
         for side in ("lower", "upper"):
             if side in values:
@@ -112,14 +116,34 @@ def plot_residuals(
         residual = values.get("best", values.get("median")) - values["observed"]
         panel.points(ax, residual, color=MODEL, label=label, zorder=3)
         _mark_misses(ax, panel, residual, idata)
-        panel.label(ax, f"residual of {panel.title}")
+        panel.label(ax, f"residual of {panel.title}{unit}")
     panels.add_legend(figure)
     return figure
 
 
-def _envelope(ax: "Axes", panel: Panel, origin: Any) -> None:
+def _scale_to_bounds(panel: Panel) -> str:
+    """Divide each sensor's values by its own scale if one axis cannot show all, and say so."""
+    values = panel.values
+    if "lower" in values:
+        unit, sizes = "bound", [values["lower"], values["upper"]]
+    else:
+        ends = [values[end] for end in ("minimum", "maximum", "best") if end in values]
+        unit, sizes = "largest", [end - values["observed"] for end in ends]
+    scale = np.fmax.reduce(np.abs(sizes))
+    known = np.isfinite(scale) & (scale > 0)
+    # The residuals of a curve share their units, and only its bounds can say otherwise.
+    comparable = panel.names is not None or (unit == "bound" and known.all())
+    if not comparable or not known.any() or scale[known].max() < MAX_CONTRAST * scale[known].min():
+        return ""
+    own = np.abs(values.get("best", values["observed"]) - values["observed"])
+    scale = np.where(known, scale, np.where(own > 0, own, 1))
+    panel.values = {name: value / scale for name, value in values.items()}
+    return f" ÷ {unit}"
+
+
+def _range(ax: "Axes", panel: Panel, origin: Any) -> None:
     lower, upper = (panel.values[end] - origin for end in ("minimum", "maximum"))
-    panel.band(ax, lower, upper, 0.5, color=MODEL, alpha=0.2, label=f"envelope of {panel.sample}")
+    panel.band(ax, lower, upper, 0.5, color=MODEL, alpha=0.2, label=panel.sample)
 
 
 def _bound(ax: "Axes", panel: Panel, bound: Any) -> None:
@@ -150,44 +174,44 @@ def _mark_misses(ax: "Axes", panel: Panel, heights: Any, idata: xr.DataTree) -> 
         ax.plot(panel.x[missed], heights[missed], "x", label="beyond its bound", **style)
 
 
-def plot_survivors(result: xr.DataTree, var_names: Sequence[str] | None = None) -> "Figure":
-    """A parallel-axis plot of a table's survivors, over its falsified runs.
+def plot_survivors(
+    result: xr.DataTree, var_names: Sequence[str] | None = None, *, model: pm.Model | None = None
+) -> "Figure":
+    """A parallel-axis plot of the survivors, over a table's falsified runs or a model's prior.
 
     Each axis spans all runs in its own units, so it shows how much the measurements have ruled
     out. (`az.plot_parallel` shows the survivors alone, on one scale.) Without survivors it shows
-    the nearest runs. Of a large table it draws a random 1,500 of each kind, and the extremes.
+    the nearest runs. Of many runs it draws a random 1,500 of each kind, and the extremes.
 
     Parameters
     ----------
     result : DataTree
-        From `falsify`, with `parameters`.
+        From `falsify`, with `parameters`, or from a sampler.
     var_names : sequence of str, optional
         The parameters to show, in order; by default all.
+    model : pm.Model, optional
+        By default the one in context. Without one, a sampled result is drawn without its prior.
     """
     from matplotlib.collections import LineCollection
 
-    runs = table_group(result, "runs")
-    if "parameters" not in runs:
-        raise ValueError("This result has no parameters. Pass them to falsify as parameters=.")
-    known = list(runs["parameter"].values)
-    names = [var_names] if isinstance(var_names, str) else [str(n) for n in var_names or known]
-    if unknown := [name for name in names if name not in known]:
-        raise ValueError(f"There are no parameters {unknown}, only {[str(n) for n in known]}.")
-    values = runs["parameters"].sel(parameter=names).values
+    kinds = parameter_lines(result, model)
+    known = [str(name) for name in next(iter(kinds.values()))]
+    wanted = [var_names] if isinstance(var_names, str) else [str(n) for n in var_names or known]
+    entries = {
+        name: [name] if name in known else [own for own in known if own.startswith(f"{name}[")]
+        for name in wanted
+    }
+    if unknown := [name for name, own in entries.items() if not own]:
+        raise ValueError(f"There are no parameters {unknown}, only {known}.")
+    names = [entry for own in entries.values() for entry in own]
+    values = np.vstack([table[names].to_numpy(float) for table in kinds.values()])
     least, most = np.fmin.reduce(values), np.fmax.reduce(values)
-    survives = runs["survives"].values
-    kinds = [("falsified", ~survives & ~runs["failed"].values, "0.7", 0.6)]
-    if survives.any():
-        kinds.append(("surviving", survives, MODEL, 1.8))
-    else:
-        kinds.append(
-            ("nearest", runs.indexes["run"].isin(result["closest"]["run"].values), MISS, 1.2)
-        )
 
     figure, [ax] = panels.new_figure(1, width=min(max(8, 0.9 * len(names)), 30))
     places = np.arange(len(names)) if len(names) > 1 else np.array([-0.2, 0.2])
-    for label, chosen, colour, width in kinds:
-        lines = values[chosen]
+    for label, table in kinds.items():
+        colour, width = {"surviving": (MODEL, 1.8), "nearest": (MISS, 1.2)}.get(label, ("0.7", 0.6))
+        lines = table[names].to_numpy(float)
         if len(lines) > MAX_LINES:
             some = np.random.default_rng(0).choice(len(lines), MAX_LINES, replace=False)
             lines = lines[np.r_[some, lines.argmin(axis=0), lines.argmax(axis=0)]]
@@ -196,7 +220,7 @@ def plot_survivors(result: xr.DataTree, var_names: Sequence[str] | None = None) 
         vertices: Any = np.stack(np.broadcast_arrays(places, heights), axis=-1)
         alpha = float(np.clip(4 / np.sqrt(len(lines) + 1), 0.12, 0.9))
         ax.add_collection(LineCollection(vertices, color=colour, linewidth=width, alpha=alpha))
-        ax.plot([], [], color=colour, label=f"{label} ({chosen.sum():,})")
+        ax.plot([], [], color=colour, label=f"{label} ({len(table):,})")
     for place, (low, high) in enumerate(zip(least, most, strict=True)):
         ax.plot([place, place], [0, 1], color=DATA, linewidth=0.8)
         ax.text(place, -0.02, f"{low:.4g}", ha="center", va="top", fontsize="small")

@@ -92,19 +92,8 @@ def _predict_one(idata: xr.DataTree, expression: Any, model: Any) -> xr.DataArra
         model = pm.Model.get_context(error_if_none=False)
     else:
         model = pm.modelcontext(model)
-    if isinstance(expression, str):
-        try:
-            expression = model[expression]
-        except KeyError:
-            known = list(model.named_vars)
-            raise ValueError(f"The model has no {expression!r}, only {known}.") from None
-    elif callable(expression):
-        expression = expression(model)
-    expression = pt.as_tensor_variable(expression)
-    own = model is not None and model.named_vars.get(expression.name) is expression
-    name = expression.name if own else "prediction"
-    if own and expression in (*model.observed_RVs, *model.potentials):
-        expression = _predicted_by(expression, model)
+    expression, own = as_expression(expression, model)
+    name = own or "prediction"
 
     shape = posterior.sizes["chain"], posterior.sizes["draw"]
     n = shape[0] * shape[1]
@@ -124,6 +113,24 @@ def _predict_one(idata: xr.DataTree, expression: Any, model: Any) -> xr.DataArra
     free = [rv.name for rv in model.free_RVs] if model else list(posterior)
     array.encoding[POSTERIOR] = posterior[[name for name in free if name in posterior]]
     return array
+
+
+def as_expression(expression: Any, model: Any) -> tuple[TensorVariable, str | None]:
+    """The graph that a user means, and its name if it is one of the model's variables."""
+    if isinstance(expression, str):
+        try:
+            expression = model[expression]
+        except KeyError:
+            known = list(model.named_vars)
+            raise ValueError(f"The model has no {expression!r}, only {known}.") from None
+    elif callable(expression):
+        expression = expression(model)
+    expression = pt.as_tensor_variable(expression)
+    own = model is not None and model.named_vars.get(expression.name) is expression
+    name = expression.name if own else None
+    if own and expression in (*model.observed_RVs, *model.potentials):
+        expression = _predicted_by(expression, model)
+    return expression, name
 
 
 def _predicted_by(variable: TensorVariable, model: pm.Model) -> TensorVariable:

@@ -19,8 +19,7 @@ from pymc_falsify.graph.calls import one_call
 from pymc_falsify.graph.contracts import Array
 from pymc_falsify.graph.draws import by_draw, labelled
 from pymc_falsify.simulators.emulator.stored import emulated_as_in
-from pymc_falsify.tables.sensors import is_table
-from pymc_falsify.tables.table import TERM
+from pymc_falsify.tables.table import TERM, is_table
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes

@@ -64,8 +64,9 @@ def combine_errors(
         raise ValueError("combine_errors needs at least one source, in measurement= or model=.")
 
     def combined(*each: list[Source]) -> Errors:
+        # A source that an inner call has already made a model error stays one.
         sources = [
-            replace(source, sign=source.sign if index < len(own) else -source.sign)
+            replace(source, sign=source.sign if index < len(own) else -1)
             for index, group in enumerate(each)
             for source in group
         ]

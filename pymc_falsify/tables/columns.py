@@ -23,6 +23,8 @@ class Runs:
     #: The frame's column for each measurement.
     columns: Array
     observed: pd.Series
+    #: The measurements' labels as they were given, whereas those of `observed` are text.
+    sensors: pd.Index
 
     @classmethod
     def matched(cls, predictions: Any, observed: Any, falsifier: Any) -> Self:
@@ -44,9 +46,12 @@ class Runs:
         elif set(ours) != set(theirs):
             ours = theirs = ours if named[0] else theirs
         order = falsifier.errors.sensor_order(theirs) if any(named) else theirs
+        places = pd.Index(ours).get_indexer(order)
+        labels = {str(label): label for label in (*measured.index, *frame.columns)}
+        given = pd.Index([labels[name] for name in order], tupleize_cols=False)
         measured = measured.set_axis(theirs)[order]
         falsifier.tabled(np.empty((0, len(order))), measured.to_numpy())
-        return cls(frame, pd.Index(ours).get_indexer(order), measured)
+        return cls(frame, places, measured, given)
 
     def __len__(self) -> int:
         return len(self.frame)

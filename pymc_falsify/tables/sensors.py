@@ -1,57 +1,17 @@
-"""Questions about a table of runs: what survives, which sensors decide, and what follows."""
+"""Does each sensor agree with what the others predict for it?"""
 
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import pandas as pd
-import pytensor.tensor as pt
-import xarray as xr
 
-from pymc_falsify import results
-from pymc_falsify.errors.api import combine_errors
-from pymc_falsify.graph.batching import BatchFunction
-from pymc_falsify.graph.contracts import Array
-from pymc_falsify.graph.inputs import check_prob
 from pymc_falsify.rules import ErrorBH, ErrorSidak
-from pymc_falsify.tables import columns
 from pymc_falsify.tables.columns import Runs
+from pymc_falsify.tables.readings import ReadingLimits, sidak_level
 
 #: Each sensor left out is a pass over the table.
 MAX_LEFT_OUT = 2000
-
-
-def survivors(result: xr.DataTree) -> pd.DataFrame:
-    """Every survivor of `falsify` once, under its row label, with its parameters.
-
-    The last column, `posterior_weight`, adds up to 1. It is exact, whereas the `posterior` under
-    a kernel is a resample.
-    """
-    runs = table_group(result, "runs")
-    kept = runs.isel(run=runs["survives"].values)
-    table = pd.DataFrame(index=kept.indexes["run"])
-    if "parameters" in kept:
-        table = pd.DataFrame(kept["parameters"].values, table.index, list(kept.parameter.values))
-    table.insert(table.shape[1], "posterior_weight", kept["weight"].values, allow_duplicates=True)
-    return table
-
-
-def falsified_by(result: xr.DataTree) -> pd.DataFrame:
-    """Which sensors falsify what, in a result of `falsify`.
-
-    Returns
-    -------
-    pandas.DataFrame
-        A row per sensor. `too_low` and `too_high` count the falsified runs that predict beyond
-        its bounds, `share` is their share of all finished runs, and `alone` counts those that
-        miss no other sensor. Diverged runs are not counted. Under the likelihood rules and `NMSE`
-        the bounds are a yardstick, and do not decide the verdict.
-    """
-    sensors = table_group(result, "sensors")
-    if "alone" not in sensors:
-        raise ValueError("A Likelihood has no bounds to miss. Use a falsifier, such as ErrorSidak.")
-    table = sensors[["observed", "too_low", "too_high", "alone"]].to_dataframe()
-    n_finished = np.count_nonzero(~table_group(result, "runs")["failed"].values)
-    return table.assign(share=(table["too_low"] + table["too_high"]) / n_finished)
 
 
 def leave_one_out(predictions: Any, observed: Any, falsifier: Any) -> pd.DataFrame:
@@ -64,7 +24,9 @@ def leave_one_out(predictions: Any, observed: Any, falsifier: Any) -> pd.DataFra
     pandas.DataFrame
         A row per measured sensor: the `n_survivors` without it, the `minimum` and `maximum` of
         their predictions for it, and the range of readings from `lower` to `upper` that these
-        allow, given the central φ of its error. It is `validated` if `observed` is in that range.
+        allow, given the central φ^(1/N) of its error. It is `validated` if `observed` is in that
+        range, or if `ErrorSidak` or `ErrorBH` keeps a run with all sensors. So N sound sensors
+        are all validated with probability φ.
     """
     runs = Runs.matched(predictions, observed, falsifier)
     measured = runs.observed.to_numpy()
@@ -77,7 +39,12 @@ def leave_one_out(predictions: Any, observed: Any, falsifier: Any) -> pd.DataFra
         )
     falsifier.check(measured)
     candidates = _hopeful(runs, falsifier)
-    readings = _reading_limits(falsifier.errors, measured, falsifier.phi)
+    readings = ReadingLimits(falsifier.errors, len(measured))
+    level = sidak_level(falsifier.phi, len(present))
+    # These two rules test every sensor, so a run that they keep vouches for all.
+    all_agree = type(falsifier) in (ErrorSidak, ErrorBH) and any(
+        falsifier.keeps(block, measured).any() for _, block in candidates.blocks()
+    )
     rows = []
     for sensor in present:
         others = np.where(np.arange(len(measured)) == sensor, np.nan, measured)
@@ -85,7 +52,7 @@ def leave_one_out(predictions: Any, observed: Any, falsifier: Any) -> pd.DataFra
         for _, block in candidates.blocks():
             if len(kept := block[falsifier.keeps(block, others)]):
                 count += len(kept)
-                lower, upper = (limit[:, sensor] for limit in readings(kept))
+                lower, upper = (limit[:, sensor] for limit in readings(kept, level))
                 ends[0] = np.fmin(ends[0], [kept[:, sensor].min(), np.fmin.reduce(lower)])
                 ends[1] = np.fmax(ends[1], [kept[:, sensor].max(), np.fmax.reduce(upper)])
         rows.append((measured[sensor], count, *ends[:, 0], *ends[:, 1]))
@@ -94,81 +61,8 @@ def leave_one_out(predictions: Any, observed: Any, falsifier: Any) -> pd.DataFra
         runs.observed.index[present].rename("sensor"),
         ["observed", "n_survivors", "minimum", "maximum", "lower", "upper"],
     )
-    return table.assign(validated=table["observed"].between(table["lower"], table["upper"]))
-
-
-def prediction_bounds(
-    result: xr.DataTree, quantities: Any, model_error: Any = None, prob: float = 0.95
-) -> pd.DataFrame:
-    """What the survivors of `falsify` say about quantities that were not measured.
-
-    Parameters
-    ----------
-    result : DataTree
-    quantities : DataFrame, dict or array
-        A row per run, matched as `falsify` matches `parameters`, and a column per quantity.
-    model_error : source or list of sources, optional
-        What to add to a prediction to get the truth, as `model` in `combine_errors`.
-    prob : float
-        The central share of each quantity's model error that its bounds allow for.
-
-    Returns
-    -------
-    pandas.DataFrame
-        A row per quantity: the survivors' weighted `mean`, their `minimum` and `maximum`, and the
-        bounds `lower` and `upper`, which add the model error to these.
-    """
-    check_prob(prob)
-    runs = table_group(result, "runs")
-    survives = runs["survives"].values
-    if not survives.any():
-        raise results.ModelFalsified(results.read_record(result).message, result)
-    frame = columns.as_table(quantities, "quantities")
-    frame = frame.set_axis(columns.storable(frame.index))
-    by_label = columns.has_row_labels(quantities)
-    frame = columns.rows_like(frame, runs.indexes["run"], "quantities", by_label).iloc[survives]
-    names = columns.names(frame.columns, "quantities")
-    values = lower = upper = frame.to_numpy(dtype=float)
-    if not np.isfinite(values).all():
-        row, column = np.argwhere(~np.isfinite(values))[0]
-        raise ValueError(
-            f"The survivor {frame.index.tolist()[row]!r} has {values[row, column]} for "
-            f"{names[column]!r}. Bounds without it could be too narrow."
-        )
-    if model_error is not None:
-        errors = combine_errors(model=model_error)
-        if errors.needs_observed:
-            raise ValueError("These quantities have no measurement: use of_predicted.")
-        order = pd.Index(names).get_indexer(errors.sensor_order(names))
-        errors.check_fits((len(names),))
-        limits = _reading_limits(errors, np.ones(len(names)), prob)(values[:, order])
-        lower, upper = (limit[:, np.argsort(order)] for limit in limits)
-    summaries = {
-        "mean": runs["weight"].values[survives] @ values,
-        "minimum": values.min(axis=0),
-        "maximum": values.max(axis=0),
-        "lower": lower.min(axis=0),
-        "upper": upper.max(axis=0),
-    }
-    return pd.DataFrame(summaries, frame.columns.rename("quantity"))
-
-
-def is_table(result: object) -> bool:
-    return results.is_result(result) and "runs" in result.children  # type: ignore[attr-defined]
-
-
-def table_group(result: xr.DataTree, name: str) -> xr.Dataset:
-    if not is_table(result):
-        raise ValueError("This needs the result of pf.falsify, on a table of runs.")
-    return result[name].to_dataset()
-
-
-def _reading_limits(errors: Any, measured: Array, prob: float) -> BatchFunction:
-    """For each run, the interval of prediction − error that holds `prob`."""
-    prediction = pt.tensor(dtype="float64", shape=measured.shape)
-    law = errors.given(prediction, pt.constant(measured))
-    lower, upper = law.interval(pt.constant(1 - prob, dtype="float64"))
-    return BatchFunction([prediction], [prediction - upper, prediction - lower])
+    allowed = table["observed"].between(table["lower"], table["upper"])
+    return table.assign(validated=allowed | all_agree)
 
 
 def _hopeful(runs: Runs, falsifier: Any) -> Runs:
@@ -184,4 +78,4 @@ def _hopeful(runs: Runs, falsifier: Any) -> Runs:
         hopeful[rows] = ~(np.isnan(block) & present).any(axis=1)
         if type(falsifier) in (ErrorSidak, ErrorBH) and not falsifier.errors.correlated:
             hopeful[rows] &= np.logical_or(*widest.diagnose(block, measured)[2:]).sum(axis=1) <= 1
-    return runs if hopeful.all() else Runs(runs.frame.iloc[hopeful], runs.columns, runs.observed)
+    return runs if hopeful.all() else replace(runs, frame=runs.frame.iloc[hopeful])

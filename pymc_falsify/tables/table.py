@@ -14,7 +14,7 @@ from pymc_falsify.checks.fitted import Fit, n_models
 from pymc_falsify.checks.statistics import check_all
 from pymc_falsify.graph.batching import BatchFunction
 from pymc_falsify.graph.contracts import Array
-from pymc_falsify.misses import N_REPORTED, describe_misses
+from pymc_falsify.misses import N_REPORTED, count_misses, describe_limits, describe_misses
 from pymc_falsify.tables import columns
 from pymc_falsify.tables.columns import Runs
 from pymc_falsify.weights import normalized, resample
@@ -107,6 +107,9 @@ def falsify(
         if weighted:
             draws = draws[resample(scan.log_weight[draws], max(len(draws), LEAST_DRAWS), rng)]
             record.message += f" Their weight rests on about {sums.effective:,.0f} of them."
+        least, most = np.fmin.reduce(values.to_numpy(float)), np.fmax.reduce(values.to_numpy(float))
+        held = values.iloc[np.unique(draws)]
+        record.message += describe_limits(held, least, most, "the table")
         best = np.argmin(np.where(survives, scan.discrepancy, np.inf), keepdims=True)
         groups = {
             "posterior": _labelled(values, labels, draws, "draw").expand_dims(chain=[0]),
@@ -133,6 +136,10 @@ def falsify(
     result = results.build(record, [stats], groups)
     result.attrs["summary"] = record.message
     return result
+
+
+def is_table(result: object) -> bool:
+    return results.is_result(result) and "runs" in result.children  # type: ignore[attr-defined]
 
 
 def _parameters(parameters: Any, runs: Runs, labelled: bool) -> tuple[pd.Index, pd.DataFrame]:
@@ -178,11 +185,9 @@ def _scan(runs: Runs, falsifier: Any) -> _Scan:
         if not falsifier.exact:
             # A diverged run may have no bounds, and says nothing about the sensors.
             falsified = ~survives & np.isfinite(discrepancy)
-            low, high = low[falsified], high[falsified]
-            missed = low | high
-            sensors["too_low"] += _count(low, axis=0)
-            sensors["too_high"] += _count(high, axis=0)
-            sensors["alone"] += _count(missed[_count(missed, axis=1) == 1], axis=0)
+            counts = count_misses(low[falsified], high[falsified])
+            for name, count in zip(("too_low", "too_high", "alone"), counts, strict=True):
+                sensors[name] += count
     scan.discrepancy[scan.failed] = np.nan
     return scan
 
@@ -193,10 +198,6 @@ def _fit(runs: Runs, falsifier: Any, scan: _Scan, n_parameters: int) -> Fit | No
     count = min(n_models(len(measured), n_parameters), len(runs))
     rows = np.sort(np.argpartition(scan.discrepancy, count - 1)[:count])
     return Fit.of(falsifier, runs.take(rows), measured, n_parameters)
-
-
-def _count(flags: Array, axis: int) -> Array:
-    return flags.sum(axis, dtype=np.int32)
 
 
 def _nearest(runs: Runs, falsifier: Any, scan: _Scan) -> tuple[Array, xr.Dataset, str]:
@@ -216,10 +217,7 @@ def _nearest(runs: Runs, falsifier: Any, scan: _Scan) -> tuple[Array, xr.Dataset
         return rows, xr.Dataset(residuals, sensors), "See the result's `closest` group."
     terms = [(TERM, falsifier, runs.take(rows), measured)]
     with np.errstate(invalid="ignore"):  # a diverged run may be among them
-        order, misses, sentence = describe_misses(terms, {TERM: ["sensor"]})
-    worst_sensor = np.nan_to_num(np.abs(misses[f"{TERM}_excess"].values[0])).argmax()
-    named = f"sensor {runs.observed.index[worst_sensor]!r}"
-    sentence = sentence.replace(f"index [{worst_sensor}]", named).replace(f" of {TERM!r}", "")
+        order, misses, sentence = describe_misses(terms, {TERM: ["sensor"]}, sensors["sensor"])
     return rows[order], misses.assign_coords(sensors), sentence
 
 

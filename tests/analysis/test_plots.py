@@ -53,13 +53,13 @@ def test_the_fit_shows_the_measurements_and_the_draws_spread(classes):
     figure = pf.plot_fit(idata, model, prob=0.5)
     np.testing.assert_allclose(drawn(figure, "measured").T, [TIMES, LINE])
     np.testing.assert_allclose(drawn(figure, "median")[:, 1], np.median(curves, 0), atol=1e-3)
-    assert drawn(figure, "envelope")[:, 1].max() == pytest.approx(curves.max())
+    assert drawn(figure, "range")[:, 1].max() == pytest.approx(curves.max())
     top = np.quantile(curves[:, -1], 0.75)
     assert drawn(figure, "50% band")[:, 1].max() == pytest.approx(top, abs=2e-3)
     with model:
         figure = pf.plot_residuals(idata)
     np.testing.assert_allclose(drawn(figure, "bounds")[:, 1], -REACH)
-    assert np.abs(drawn(figure, "envelope")[:, 1]).max() <= REACH
+    assert np.abs(drawn(figure, "range")[:, 1]).max() <= REACH
 
 
 @pytest.mark.parametrize("with_model", [True, False])
@@ -94,7 +94,7 @@ def test_a_long_record_is_thinned_and_says_so():
     with pm.Model():
         pf.Unfalsified("y", pm.Normal("k") * times, pf.ErrorSidak(1), observed=times)
         figure = pf.plot_fit(given_draws(k=np.linspace(2, 1, 4000)), x=times)
-    envelope = drawn(figure, "envelope of 100 draws")
+    envelope = drawn(figure, "range of 100 draws")
     assert len(envelope) < 10_000
     assert envelope[:, 1].max() == 2
     assert len(drawn(figure, "measured")) == 100_000

@@ -32,7 +32,9 @@ def test_leaving_a_sensor_out_equals_falsifying_without_it(rule):
         predicted = RUNS.loc[pf.survivors(result).index, sensor]
         assert row["n_survivors"] == len(predicted)
         assert (row["minimum"], row["maximum"]) == (predicted.min(), predicted.max())
-        assert row["lower"] == pytest.approx(predicted.min() - stats.norm.isf(0.05))
+        assert row["lower"] == pytest.approx(
+            predicted.min() - stats.norm.isf((1 - 0.9 ** (1 / 3)) / 2)
+        )
 
 
 def test_leaving_one_out_exposes_a_faulty_sensor():
