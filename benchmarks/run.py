@@ -72,7 +72,7 @@ if __name__ == "__main__":
             print(summary(name, values), flush=True)
         found |= own
         SAVED.write_text(json.dumps(found, indent=1))
-    for script in ("table", "external", "store", "rules", "errors"):
+    for script in ("table", "placement", "external", "store", "rules", "errors"):
         subprocess.run([sys.executable, f"{script}.py"], cwd=ROOT / "benchmarks", check=True)
     if (problems := ROOT.parent / "shared" / "reference").is_dir():
         subprocess.run(

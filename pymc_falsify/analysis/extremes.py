@@ -24,8 +24,8 @@ MARGIN = 1e-6
 #: A gain below this share of a quantity's range counts as none.
 TOLERANCE = 1e-3
 #: Where the prior has no bound, the search stops this many spreads beyond the draws. A quantity
-#: that still grows between the last two is unbounded.
-REACHES = (10.0, 300.0, 1e4, 3e5)
+#: that grows from the first limit to the second is taken to be unbounded.
+REACHES = (10.0, 300.0)
 #: A population's size for each dimension, its least size, and the share of moves to accept.
 POPULATION_PER_DIMENSION, LEAST_POPULATION, ACCEPTANCE = 8, 64, 0.3
 #: Scores that are held at once.
@@ -43,17 +43,13 @@ def extreme_values(region: SurvivingSet, draws: Array) -> Array:
     # One extreme's search may have found a better start for another.
     for goal in goals[search.best > search.climbed + TOLERANCE * search.ranges]:
         search.climb(goal, search.points[goal])
-    growing = goals
-    for reach in REACHES[1:]:
-        before, ranges, growing = (
-            search.best.copy(),
-            search.ranges,
-            growing[search.confined(growing)],
-        )
-        search.confine(reach)
-        for goal in growing:
-            search.climb(goal, search.points[goal])
-        growing = growing[(search.best - before > TOLERANCE * ranges)[growing]]
+    growing = goals[search.confined(goals)]
+    before, tolerance = search.best.copy(), TOLERANCE * search.ranges
+    search.confine(REACHES[1])
+    stalled = np.array([not search.climb(goal, search.points[goal])[1] for goal in growing], bool)
+    growing = growing[
+        (search.best > before + tolerance)[growing] & (search.confined(growing) | stalled)
+    ]
     search.best[growing] = np.inf
     return search.best.reshape(2, -1) * [[-1], [1]]
 
@@ -107,7 +103,7 @@ class _Search:
             point = survivors[np.isnan(values).any(axis=1)][:1]
             named = {name: v[0].tolist() for name, v in self.region.space.named(point).items()}
             raise ValueError(
-                f"A quantity is NaN for the survivor {named}. Bounds without it could be too narrow."
+                f"A quantity is NaN for the survivor {named}, so its bounds are not known."
             )
         return np.hstack([-values, values])
 

@@ -13,13 +13,11 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
-import pytensor.tensor as pt
 
 from pymc_falsify import results
-from pymc_falsify.graph.batching import BatchFunction
 from pymc_falsify.graph.contracts import Array
-from pymc_falsify.rules import Residuals
 from pymc_falsify.tables.columns import Runs
+from pymc_falsify.tables.readings import on_any_subset
 
 type Dropped = frozenset[int]
 
@@ -29,8 +27,8 @@ SPARE_RANKS = 16
 PATIENCE = 8
 #: The beam's sets, the runs that each is judged on, and the sensors that each run proposes.
 BEAM_WIDTH, BEAM_RUNS, BEAM_BRANCHES = 8, 200, 4
-#: Under correlated errors, up to this many sets of a size are simply all tried.
-FEW_SETS = 250
+#: Under correlated errors, all sets of a size are tried if they and their residuals are this few.
+FEW_SETS, FEW_RESIDUALS = 250, 10**7
 MAX_SETS = 2000
 
 
@@ -91,12 +89,7 @@ class _Search:
         self.present = np.flatnonzero(~np.isnan(self.measured))
         self.most = min(max_faults, len(self.present) - 1)
         self.correlated = falsifier.errors.correlated
-        prediction, observed = (pt.tensor(dtype="float64", shape=self.measured.shape) for _ in "po")
-        residuals = Residuals(falsifier.errors, prediction, observed)
-        verdict = falsifier.log_term(prediction, observed) > -np.inf
-        self._keeps = BatchFunction([prediction], [verdict], [observed])
-        sizes = [-residuals.log_p, residuals.shortfall]
-        self._sizes = BatchFunction([prediction], sizes, [observed])
+        self._keeps, self._sizes = on_any_subset(falsifier, len(self.measured))
         self._rank_residuals(min(self.most + SPARE_RANKS, len(self.present)))
         self._beam: list[Dropped] = [frozenset()]
 
@@ -170,7 +163,8 @@ class _Search:
 
     def _extend_beam(self, size: int, hopeful: Array) -> Iterator[Dropped]:
         block = self.runs.take(self.rows[hopeful])
-        few = comb(len(self.present), size) <= FEW_SETS
+        n_sets = comb(len(self.present), size)
+        few = n_sets <= FEW_SETS and n_sets * len(self.rows) * len(self.present) <= FEW_RESIDUALS
         sets = set(map(frozenset, combinations(self.present.tolist(), size))) if few else set()
         for dropped in [] if few else self._beam:
             surprise, shortfall = self._sizes(block, self._without(dropped))

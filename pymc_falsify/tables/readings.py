@@ -1,4 +1,6 @@
-"""The readings that a prediction allows."""
+"""What a rule allows of a table's readings, compiled once for any subset of the sensors."""
+
+from typing import Any
 
 import numpy as np
 import pytensor.tensor as pt
@@ -6,6 +8,7 @@ import pytensor.tensor as pt
 from pymc_falsify.errors.laws import Errors
 from pymc_falsify.graph.batching import BatchFunction
 from pymc_falsify.graph.contracts import Array
+from pymc_falsify.rules import Residuals
 
 #: Errors that are a fraction of the reading move its limits by that fraction less at each step.
 MAX_ITERATIONS, TOLERANCE = 50, 1e-5
@@ -35,3 +38,21 @@ class ReadingLimits:
 
 def sidak_level(phi: float, count: int) -> float:
     return float(-np.expm1(np.log(phi) / count))
+
+
+def on_any_subset(falsifier: Any, n_sensors: int) -> tuple[BatchFunction, BatchFunction]:
+    """Functions of runs and measurements: the verdicts, and each residual's surprise and shortfall.
+
+    Unlike the rule's own methods, they need no new graph when other measurements are NaN.
+    """
+
+    def build() -> tuple[BatchFunction, BatchFunction]:
+        prediction, observed = (pt.tensor(dtype="float64", shape=(n_sensors,)) for _ in "po")
+        residuals = Residuals(falsifier.errors, prediction, observed)
+        verdict = falsifier.log_term(prediction, observed) > -np.inf
+        return (
+            BatchFunction([prediction], [verdict], [observed]),
+            BatchFunction([prediction], [-residuals.log_p, residuals.shortfall], [observed]),
+        )
+
+    return falsifier.cached(("any subset", falsifier.setting), np.array(n_sensors), build)

@@ -8,7 +8,7 @@ import pandas as pd
 
 from pymc_falsify.rules import ErrorBH, ErrorSidak
 from pymc_falsify.tables.columns import Runs
-from pymc_falsify.tables.readings import ReadingLimits, sidak_level
+from pymc_falsify.tables.readings import ReadingLimits, on_any_subset, sidak_level
 
 #: Each sensor left out is a pass over the table.
 MAX_LEFT_OUT = 2000
@@ -40,17 +40,18 @@ def leave_one_out(predictions: Any, observed: Any, falsifier: Any) -> pd.DataFra
     falsifier.check(measured)
     candidates = _hopeful(runs, falsifier)
     readings = ReadingLimits(falsifier.errors, len(measured))
+    keeps, _ = on_any_subset(falsifier, len(measured))
     level = sidak_level(falsifier.phi, len(present))
     # These two rules test every sensor, so a run that they keep vouches for all.
     all_agree = type(falsifier) in (ErrorSidak, ErrorBH) and any(
-        falsifier.keeps(block, measured).any() for _, block in candidates.blocks()
+        keeps(block, measured)[0].any() for _, block in candidates.blocks()
     )
     rows = []
     for sensor in present:
         others = np.where(np.arange(len(measured)) == sensor, np.nan, measured)
         count, ends = 0, np.full((2, 2), np.nan)
         for _, block in candidates.blocks():
-            if len(kept := block[falsifier.keeps(block, others)]):
+            if len(kept := block[keeps(block, others)[0]]):
                 count += len(kept)
                 lower, upper = (limit[:, sensor] for limit in readings(kept, level))
                 ends[0] = np.fmin(ends[0], [kept[:, sensor].min(), np.fmin.reduce(lower)])

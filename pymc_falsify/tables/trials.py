@@ -24,7 +24,7 @@ type Layout = tuple[int, ...]
 #: Simulated tests. With 4,000, the ratio of two layouts' means is known to about 1%.
 N_TESTS, LEAST_TESTS = 4000, 200
 #: Numbers in the block of runs that a search uses, and the most pairs of a test and a run in it.
-BLOCK_ELEMENTS, MAX_PAIRS = 10**7, 10**7
+BLOCK_ELEMENTS, MAX_PAIRS = 5 * 10**6, 10**7
 #: Numbers that are compared to screen all candidates once, and that a rule sees for one layout.
 SCREENED_ELEMENTS, RULED_ELEMENTS = 10**7, 4 * 10**6
 #: Runs are thinned no further than to this many survivors in a test.

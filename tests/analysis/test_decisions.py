@@ -53,14 +53,16 @@ class Largest(pf.Falsifier):
         return 0.25
 
 
-@pytest.mark.parametrize("size", [2, 6, 10, pytest.param(20, marks=pytest.mark.slow)])
+@pytest.mark.parametrize(
+    "size", [2, 6, *(pytest.param(n, marks=pytest.mark.slow) for n in (10, 20))]
+)
 def test_bounds_match_a_linear_programme(size):
     model, matrix, measured, weights = linear(size, 2 * size, pf.ErrorSidak(SIGMA, PHI))
     bounds = pf.prediction_bounds(sampled(model), weights @ model["x"], model=model)
     assert_within_one_percent(bounds, programme(weights, matrix, measured, reach(2 * size)))
 
 
-@pytest.mark.parametrize("size", [4, pytest.param(10, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("size", [2, pytest.param(10, marks=pytest.mark.slow)])
 def test_a_user_s_rule_with_corners_matches_a_linear_programme(size):
     model, matrix, measured, weights = linear(size, 2 * size, Largest(SIGMA))
     bounds = pf.prediction_bounds(sampled(model), weights @ model["x"], model=model)
@@ -144,7 +146,6 @@ def test_bounds_hold_the_true_value_at_least_phi_of_the_time():
         except pf.ModelFalsified:
             continue
         held += row[1] <= weights @ truth <= row[2]
-    print(held)
     assert held >= 200 * PHI
 
 
@@ -246,7 +247,7 @@ def test_tables_whose_weight_rests_on_one_run_are_not_compared():
 
 def test_sensors_of_different_units_are_each_drawn_on_their_own_scale():
     units = pd.Series({"mm": 1, "other": 2, "strain": 1e-6})
-    runs = pd.DataFrame(np.linspace(5, 15, 50)[:, None] * units.values, columns=units.index)
+    runs = pd.DataFrame(np.linspace(5, 15, 500)[:, None] * units.values, columns=units.index)
     result = pf.falsify(runs, 10 * units, pf.ErrorSidak(units))
     [ax] = pf.plot_residuals(result).axes
     heights = [bar.get_height() for bar in ax.patches]

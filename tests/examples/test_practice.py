@@ -22,6 +22,9 @@ def test_the_bridge_example_lists_the_five_published_survivors(tmp_path):
 def test_the_excavation_example_finds_the_125_published_survivors(tmp_path):
     output = run_example(tmp_path, "excavation.py", shared("data/excavation"))
     assert "125 of 1,426 runs survive. Their row numbers add up to 59,610." in output
+    assert "(20, 75, 130, 170)" in output
+    probability, worst = map(float, output.split()[-2:])
+    assert 0 < probability < worst < 1
 
 
 def test_the_tanks_fail_their_check_and_correlated_errors_widen_the_bands(tmp_path):

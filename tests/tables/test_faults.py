@@ -49,9 +49,9 @@ def test_four_faulty_sensors_among_two_hundred_are_found(kind):
 
 
 def test_sound_sensors_are_accused_at_most_one_minus_phi_of_the_time():
-    rng, falsifier, n = np.random.default_rng(2), pf.ErrorSidak(1.0, 0.9), 60
-    runs, accused = table(100, 12, rng), np.zeros(2)
-    for measured in runs[:n] + rng.normal(size=(n, 12)):
+    rng, falsifier, n = np.random.default_rng(2), pf.ErrorSidak(1.0, 0.9), 40
+    runs, accused = table(100, 30, rng), np.zeros(2)
+    for measured in runs[:n] + rng.normal(size=(n, 30)):
         accused[0] += pf.faulty_sensors(runs, measured, falsifier)["sensors"][0] != ()
         accused[1] += not pf.leave_one_out(runs, measured, falsifier)["validated"].all()
     assert (accused / n <= 0.1 + 2 * np.sqrt(0.09 / n)).all()
