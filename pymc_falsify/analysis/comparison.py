@@ -120,8 +120,8 @@ def comparable_records(idatas: Mapping[str, xr.DataTree]) -> dict[str, results.R
 
 def _require_shared_weight(name: str, result: xr.DataTree) -> None:
     """With a few unequal weights, the runs that a table lacks may hold far more than it does."""
-    weights = result["runs"]["weight"].values
-    n_survivors = np.count_nonzero(result["runs"]["survives"].values)
+    runs = result["runs"].to_dataset()
+    weights, n_survivors = runs["weight"].values, int(runs["survives"].sum())
     if n_survivors and (effective := 1 / (weights @ weights)) < min(LEAST_RUNS, n_survivors / 2):
         raise results.NotConverged(
             f"The weight of class {name!r} rests on about {effective:.0f} of its runs, so its "

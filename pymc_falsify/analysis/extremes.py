@@ -37,7 +37,7 @@ def extreme_values(region: SurvivingSet, draws: Array) -> Array:
     search = _Search(region, draws)
     goals = np.arange(len(search.best))
     search.confine(REACHES[0])
-    failed = [goal for goal in goals if not search.climb_from_draws(goal)]
+    failed = [goal for goal in goals.tolist() if not search.climb_from_draws(goal)]
     if len(rough := np.array(failed, int) if region.is_smooth else goals):
         search.squeeze(rough)
     # One extreme's search may have found a better start for another.
@@ -136,7 +136,7 @@ class _Search:
             for short in np.geomspace(MARGIN, 1, 13):
                 if (score := self.record((end + short * (start - end))[None])[0, goal]) > -np.inf:
                     break
-            converged &= short < TOLERANCE
+            converged &= bool(short < TOLERANCE)
         self.climbed[goal] = max(self.climbed[goal], score)
         return score, converged
 

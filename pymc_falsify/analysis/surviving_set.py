@@ -5,6 +5,8 @@ from typing import Any
 import numpy as np
 import pymc as pm
 import pytensor.tensor as pt
+from pytensor.graph.replace import graph_replace
+from pytensor.graph.traversal import graph_inputs
 
 from pymc_falsify import results
 from pymc_falsify.errors.laws import Gaussian, Graph
@@ -20,6 +22,11 @@ class SurvivingSet(Target):
     def __init__(self, model: pm.Model, quantities: Graph, accuracy: float) -> None:
         super().__init__(model)
         self.accuracy = accuracy
+        # A term's prediction is written over inputs that only share the free variables' names.
+        free = {rv.name: rv for rv in model.free_RVs}
+        inputs = graph_inputs([quantities], blockers=model.free_RVs)
+        named = {v: free[v.name] for v in inputs if v.owner is None and v.name in free}
+        quantities = graph_replace(quantities, named)
         graph = self._rewired(self.space.in_values([quantities]))
         margins, smooth = zip(*map(_margins, self.terms), strict=True)
         #: Whether a gradient method can be trusted to end at a local extreme.

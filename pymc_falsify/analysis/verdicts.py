@@ -82,7 +82,7 @@ def falsified_by(result: xr.DataTree, model: pm.Model | None = None) -> pd.DataF
         if "alone" not in sensors:
             raise ValueError(_NO_BOUNDS)
         table = sensors[["observed", "too_low", "too_high", "alone"]].to_dataframe()
-        n_finished = int(np.count_nonzero(~result["runs"]["failed"].values))
+        n_finished = int(np.count_nonzero(~result["runs"].to_dataset()["failed"].values))
     else:
         table, n_finished = _misses_of_prior(result, model_of(model))
     return table.assign(share=(table["too_low"] + table["too_high"]) / n_finished)
@@ -145,7 +145,7 @@ def _flat(group: xr.Dataset, model: pm.Model | None) -> pd.DataFrame:
     names = [rv.name for rv in model.free_RVs] if model else list(group)
     if absent := [name for name in names if name not in group]:
         raise ValueError(f"The result has no draws of {absent}. Pass the model that was sampled.")
-    table = {}
+    table: dict[str, Array] = {}
     for name in names:
         array = group[name].transpose(*leading, ...)
         values = array.values.reshape(np.prod(array.shape[: len(leading)]), -1)

@@ -150,4 +150,4 @@ def _canonical_order(sample: Array, labels: pd.Index) -> Array:
     centred = sample - sample.mean(axis=0)
     length = np.where(np.ptp(sample, axis=0) > 0, np.linalg.norm(centred, axis=0), np.inf)
     key = np.random.default_rng(0).normal(size=len(sample)) @ centred / length
-    return np.lexsort([[str(label) for label in labels], np.abs(key).round(6)])
+    return np.lexsort([np.array([str(label) for label in labels]), np.abs(key).round(6)])

@@ -232,7 +232,7 @@ def _report(trials: Trials, layout: Layout, reported: list[Outcome]) -> dict[str
     n_runs = trials.block if len(reported) == 1 else len(trials.rows)
     least = n_runs if outcomes.target_width in reported else 10 * LEAST_SURVIVORS
     pairs = trials.survivors(layout, *_extent(trials, layout, n_runs, least))
-    row = {}
+    row: dict[str, float] = {}
     for outcome in reported:
         values, name = outcome(trials, pairs, np.ones((len(pairs.runs), 1), bool)), outcome.__name__
         variance = values.var(ddof=1) / pairs.n_tests

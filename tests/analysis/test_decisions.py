@@ -83,12 +83,19 @@ def test_benjamini_hochberg_matches_the_best_of_all_its_polytopes():
     "rule",
     [
         lambda: pf.ErrorSidak(SIGMA, PHI),
-        lambda: pf.ErrorBH(SIGMA, PHI).kernel(),
-        lambda: pf.LikelihoodSidak(pm.Laplace.dist(0, 0.05), PHI),
+        pytest.param(lambda: pf.ErrorBH(SIGMA, PHI).kernel(), marks=pytest.mark.slow),
+        pytest.param(
+            lambda: pf.LikelihoodSidak(pm.Laplace.dist(0, 0.05), PHI), marks=pytest.mark.slow
+        ),
         lambda: pf.NMSE(30),
-        lambda: pf.ErrorSidak(pm.Gumbel.dist(0, SIGMA), PHI),
+        pytest.param(lambda: pf.ErrorSidak(pm.Gumbel.dist(0, SIGMA), PHI), marks=pytest.mark.slow),
         lambda: pf.ErrorSidak(pf.autoregressive(SIGMA, 0.8), PHI),
-        lambda: pf.ErrorSidak(pf.combine_errors(0.05, pf.of_predicted(pm.Uniform.dist(0, 0.2)))),
+        pytest.param(
+            lambda: pf.ErrorSidak(
+                pf.combine_errors(0.05, pf.of_predicted(pm.Uniform.dist(0, 0.2)))
+            ),
+            marks=pytest.mark.slow,
+        ),
     ],
 )
 def test_a_curved_set_with_two_parts_matches_a_dense_grid(rule):
@@ -253,3 +260,16 @@ def test_sensors_of_different_units_are_each_drawn_on_their_own_scale():
     heights = [bar.get_height() for bar in ax.patches]
     assert heights == pytest.approx([2] * 3, abs=0.1)
     assert [len(ax.get_xticks()) for ax in pf.plot_fit(result).axes] == [2, 1]
+
+
+def test_a_term_s_name_stands_for_its_prediction_through_any_simulator():
+    times = np.array([1.0, 2.0])
+    decay = pf.ODE(lambda t, y, p, u: [-p.k * y[0]], y0=[1.0], params=["k"])
+    outside = pf.External(lambda k: np.exp(-k * times), shape=2)
+    for simulate in (lambda k: decay(times, k=k), lambda k: outside(k=k)):
+        with pm.Model() as model:
+            response = simulate(pm.LogNormal("k", 0, 0.5))
+            pf.Unfalsified("y", response, pf.ErrorSidak(SIGMA, PHI), observed=[0.4, np.nan])
+            bounds = pf.prediction_bounds(sampled(model), "y")
+        first = 0.4 + reach(1) * np.array([-1, 1])
+        assert_within_one_percent(bounds, [first, first**2])
