@@ -22,6 +22,8 @@ from pymc_falsify.graph.calls import one_call
 from pymc_falsify.graph.contracts import Array
 from pymc_falsify.graph.draws import by_draw, is_stochastic, model_terms
 from pymc_falsify.graph.inputs import as_floats, check_prob
+from pymc_falsify.graph.stand_ins import standing_in
+from pymc_falsify.simulators.emulator.stored import stand_ins_of
 from pymc_falsify.tables import columns
 from pymc_falsify.tables.table import is_table
 from pymc_falsify.weights import first_appearances
@@ -192,8 +194,10 @@ def _of_draws(result: xr.DataTree, quantities: Any, model: pm.Model) -> _Quantit
                 "Take fewer, or their largest with .max()."
             )
         graphs = [as_expression(own, model)[0].astype("float64").ravel() for own in given.values()]
-        recall_runs(result, [*graphs, *model.observed_RVs, *model.potentials])
-        return _search(result, model, pt.concatenate(graphs))
+        used = [*graphs, *model.observed_RVs, *model.potentials]
+        recall_runs(result, used)
+        with standing_in(stand_ins_of(result, used)):
+            return _search(result, model, pt.concatenate(graphs))
 
     terms = [term for term in model_terms(model).values() if not term.rule.exact]
     bounded = terms and not any(is_stochastic(rv) for rv in model.observed_RVs)

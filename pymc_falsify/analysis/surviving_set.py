@@ -75,8 +75,9 @@ def _margins(term: Term) -> tuple[Graph, bool]:
         if residuals.law.has_normal_scores:
             place = residuals.standardised / residuals.law.reach(rule.sidak_level(residuals))
         else:
-            lower, upper = rule.limits(residuals)
-            place = residuals.select((2 * residuals.errors - lower - upper) / (upper - lower))
+            lower, upper = residuals.law.interval(rule.sidak_level(residuals))
+            errors = residuals.spread(residuals.whitened)
+            place = residuals.select((2 * errors - lower - upper) / (upper - lower))
         return pt.concatenate([1 - place, 1 + place]), True
     if type(rule) is ErrorBH:
         limits = -pt.log(np.float64(1 - rule.phi) * rank_fractions(residuals.count))

@@ -12,8 +12,10 @@ from pymc_falsify.graph.calls import one_call
 from pymc_falsify.graph.contracts import Array
 from pymc_falsify.graph.draws import labelled
 from pymc_falsify.graph.space import Space
+from pymc_falsify.graph.stand_ins import standing_in
 from pymc_falsify.graph.target import Target
 from pymc_falsify.misses import count_misses, describe_limits
+from pymc_falsify.simulators.emulator.stored import stand_ins_of
 from pymc_falsify.tables.columns import BLOCK_ELEMENTS
 from pymc_falsify.tables.table import is_table
 from pymc_falsify.weights import first_appearances
@@ -188,7 +190,8 @@ def _prior_limits(model: pm.Model, names: pd.Index) -> Array:
 
 @one_call()
 def _misses_of_prior(result: xr.DataTree, model: pm.Model) -> tuple[pd.DataFrame, int]:
-    target = Target(model)
+    with standing_in(stand_ins_of(result, [*model.observed_RVs, *model.potentials])):
+        target = Target(model)
     if not target.terms:
         raise ValueError(_NO_BOUNDS)
     accuracy = results.read_record(result).solver_accuracy if results.is_result(result) else 1.0

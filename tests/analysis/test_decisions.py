@@ -273,3 +273,18 @@ def test_a_term_s_name_stands_for_its_prediction_through_any_simulator():
             bounds = pf.prediction_bounds(sampled(model), "y")
         first = 0.4 + reach(1) * np.array([-1, 1])
         assert_within_one_percent(bounds, [first, first**2])
+
+
+@pytest.mark.slow
+def test_an_emulated_result_is_bounded_without_real_runs():
+    calls = []
+    outside = pf.External(lambda k: calls.append(k) or np.exp([-k, -k / 9]), shape=2)
+    with pm.Model():
+        k = pm.Uniform("k", 0, 3)
+        pf.Unfalsified("y", outside(k=k), pf.ErrorSidak(SIGMA, PHI), observed=[0.4, 0.9])
+        result = pf.sample(emulate=True, random_seed=0, progressbar=False)
+        calls.clear()
+        bounds = pf.prediction_bounds(result, k)
+        pf.falsified_by(result)
+    assert_within_one_percent(bounds, -np.log(0.4 + reach(2) * np.array([1, -1])))
+    assert len(calls) <= 4
