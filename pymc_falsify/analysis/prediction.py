@@ -17,6 +17,7 @@ from pymc_falsify.analysis.bands import POSTERIOR
 from pymc_falsify.analysis.comparison import ClassPrior, compare
 from pymc_falsify.graph.calls import one_call
 from pymc_falsify.graph.contracts import ForwardOp
+from pymc_falsify.graph.named_axes import has_named_axes
 from pymc_falsify.graph.draws import by_draw, evaluate_draws, labelled, model_terms
 from pymc_falsify.simulators.emulator.stored import emulated_as_in
 
@@ -125,7 +126,7 @@ def as_expression(expression: Any, model: Any) -> tuple[TensorVariable, str | No
             raise ValueError(f"The model has no {expression!r}, only {known}.") from None
     elif callable(expression):
         expression = expression(model)
-    expression = pt.as_tensor_variable(expression)
+    expression = expression if has_named_axes(expression) else pt.as_tensor_variable(expression)
     own = model is not None and model.named_vars.get(expression.name) is expression
     name = expression.name if own else None
     if own and expression in (*model.observed_RVs, *model.potentials):

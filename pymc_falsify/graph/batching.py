@@ -30,6 +30,7 @@ from pytensor.tensor.sort import SortOp
 from pytensor.tensor.variable import TensorVariable
 
 from pymc_falsify.graph.contracts import Array, ForwardOp, TermMarker
+from pymc_falsify.graph.named_axes import lowered, plain, stand_in
 from pymc_falsify.threads import thread_map
 
 #: Elements in a block's largest array. Fixed, so that results do not depend on the machine.
@@ -163,7 +164,7 @@ class BatchFunction:
 
 def evaluate(*outputs: TensorVariable) -> list[Array]:
     """The values of graphs that have no free inputs, without compiling them."""
-    function = BatchFunction([pt.dscalar()], [pt.as_tensor_variable(out) for out in outputs])
+    function = BatchFunction([pt.dscalar()], [pt.as_tensor_variable(plain(out)) for out in outputs])
     return [value[0] for value in function(np.zeros(1))]
 
 
@@ -234,9 +235,11 @@ def _function_graph(inputs: list[Variable], outputs: Sequence[Variable]) -> Func
     ]
     if missing := [variable for variable in data if not hasattr(variable, "get_value")]:
         raise ValueError(f"The expression depends on {missing}, for which there are no values.")
-    memo = {variable: variable.type(variable.name) for variable in inputs}
-    replaced = graph_replace(list(outputs), memo, strict=False)
-    return FunctionGraph([*memo.values(), *data], replaced, clone=True, copy_inputs=False)
+    pairs = [stand_in(variable) for variable in inputs]
+    memo = {variable: new for variable, (_, new) in zip(inputs, pairs, strict=True)}
+    replaced = lowered(graph_replace(list(outputs), memo, strict=False))
+    roots = [*(root for root, _ in pairs), *data]
+    return FunctionGraph(roots, replaced, clone=True, copy_inputs=False)
 
 
 def _may_lose_precision(node: Apply) -> bool:

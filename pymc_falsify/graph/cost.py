@@ -54,7 +54,7 @@ class Cost:
         shaping = space.columns_of(residuals + cuts or space.values)
         #: The continuous columns, and among them those that shape no prediction, such as a free σ.
         self.columns = np.flatnonzero(~space.is_integer)
-        self.is_nuisance = ~np.isin(self.columns, shaping)
+        self.is_nuisance = ~np.isin(self.columns, shaping) & np.isin(self.columns, shaping).any()
         self.index_columns = shaping[space.is_integer[shaping]]
         #: The length of each vector of features that comes from a prediction, once evaluated.
         self.record_lengths: list[int] = []

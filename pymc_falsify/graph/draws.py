@@ -11,7 +11,8 @@ from pymc.distributions.simulator import SimulatorRV
 from pymc.logprob.abstract import MeasurableOp
 from pymc.logprob.basic import conditional_logp
 from pymc.logprob.utils import replace_rvs_by_values
-from pytensor.graph.basic import Variable, clone_get_equiv
+from pytensor.compile import SharedVariable
+from pytensor.graph.basic import Constant, Variable, clone_get_equiv
 from pytensor.graph.replace import graph_replace
 from pytensor.graph.traversal import ancestors, applys_between, graph_inputs
 from pytensor.tensor.variable import TensorVariable
@@ -78,7 +79,11 @@ def _is_parameter(variable: Variable) -> bool:
     """A named random variable, or the named input that stands for one."""
     if variable.owner is not None:
         return variable.name is not None and isinstance(variable.owner.op, MeasurableOp)
-    return variable.name is not None and type(variable) is TensorVariable
+    return (
+        variable.name is not None
+        and not isinstance(variable, Constant | SharedVariable)
+        and hasattr(variable.type, "shape")
+    )
 
 
 def transformed_draws(model: pm.Model, values: Mapping[str, Array]) -> list[Array]:

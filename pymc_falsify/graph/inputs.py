@@ -38,7 +38,7 @@ def is_data(*variables: Variable) -> bool:
     """Whether graphs are built from constants and `pm.Data` alone."""
     return all(
         isinstance(leaf, Constant)
-        or (isinstance(leaf, SharedVariable) and isinstance(leaf, TensorVariable))
+        or (isinstance(leaf, SharedVariable) and hasattr(leaf.type, "shape"))
         for leaf in graph_inputs(variables)
     )
 

@@ -17,14 +17,11 @@ from pymc.distributions.simulator import SimulatorRV
 from pymc.distributions.transforms import Ordered
 from pymc.logprob.basic import transformed_conditional_logp
 from pymc.logprob.transforms import (
-    CircularTransform,
-    IntervalTransform,
-    LogOddsTransform,
-    LogTransform,
     SimplexTransform,
 )
 from pymc.logprob.utils import replace_rvs_by_values
 from pytensor.graph.fg import FunctionGraph
+from pytensor.graph.replace import graph_replace
 from pytensor.graph.traversal import graph_inputs
 from pytensor.tensor.random.basic import DirichletRV, UniformRV
 from pytensor.tensor.variable import TensorVariable
@@ -33,6 +30,7 @@ from pymc_falsify.graph.batching import BatchFunction, evaluate
 from pymc_falsify.graph.contracts import Array
 from pymc_falsify.graph.draws import evaluate_draws
 from pymc_falsify.graph.inputs import is_data
+from pymc_falsify.graph.named_axes import has_named_axes, lowered, stand_in
 from pymc_falsify.graph.priors import (
     Drawer,
     dirichlet_in_logs,
@@ -45,7 +43,7 @@ _ORDER_PROBE_DRAWS = 400_000
 _SURVEY_DRAWS = 1000
 #: Beyond these coordinates a value rounds onto its bound. Priors that reach so far are power laws
 #: there, so their log densities go on as straight lines.
-_RESOLVED = {LogTransform: (-700.0, 700.0), LogOddsTransform: (-700.0, 25.0)}
+_RESOLVED = {"log": (-700.0, 700.0), "logodds": (-700.0, 25.0)}
 
 
 class Space:
@@ -60,13 +58,16 @@ class Space:
         for rv, transform in self._transforms.items():
             if transform is None:
                 self._to_values[rv] = rv.type(rv.name)
-        self.values = [self._to_values[rv] for rv in self.variables]
+        pairs = {self._to_values[rv]: stand_in(self._to_values[rv]) for rv in self.variables}
+        self._named_axes = {old: new for old, (_, new) in pairs.items() if has_named_axes(old)}
+        self.values = [root if has_named_axes(old) else old for old, (root, _) in pairs.items()]
 
         logps = transformed_conditional_logp(
             self.variables + model.observed_RVs,
             rvs_to_values=self._to_values,
             rvs_to_transforms=self._transforms,
         )
+        logps = self._plain(logps)
         priors = [logp.sum() for logp in logps[: len(self.variables)]]
         for index, rv in enumerate(self.variables):
             if self._is_dirichlet(rv):
@@ -90,7 +91,10 @@ class Space:
                 "Use fewer, or sample a smooth likelihood with pm.sample."
             )
         self.is_integer = np.repeat(self._discrete, np.diff(self._edges))
-        ranges = [_RESOLVED.get(type(t), (-np.inf, np.inf)) for t in self._transforms.values()]
+        ranges = [
+            _RESOLVED.get(getattr(t, "name", ""), (-np.inf, np.inf))
+            for t in self._transforms.values()
+        ]
         self._resolved = np.repeat(ranges, np.diff(self._edges), axis=0).T
         self._ordered_share = 1.0
         if any(_is_ordered(transform) for transform in self._transforms.values()):
@@ -98,9 +102,16 @@ class Space:
 
     def in_values(self, graphs: list[TensorVariable]) -> list[TensorVariable]:
         """Expressions of the model's variables, rewritten over `self.values`."""
-        return replace_rvs_by_values(
-            graphs, rvs_to_values=self._to_values, rvs_to_transforms=self._transforms
+        return self._plain(
+            replace_rvs_by_values(
+                graphs, rvs_to_values=self._to_values, rvs_to_transforms=self._transforms
+            )
         )
+
+    def _plain(self, graphs: list[TensorVariable]) -> list[TensorVariable]:
+        if self._named_axes and graphs:
+            graphs = graph_replace(graphs, self._named_axes, strict=False)
+        return lowered(graphs)
 
     def columns_of(self, graphs: list[TensorVariable]) -> Array:
         """The columns of the variables on which `graphs` depend."""
@@ -184,7 +195,12 @@ class Space:
     @cached_property
     def spread(self) -> Array:
         """Half the width of the prior's central 68%, for each column."""
-        return np.subtract(*np.quantile(self._survey, [0.84, 0.16], axis=0)) / 2
+        spread = np.subtract(*np.quantile(self._survey, [0.84, 0.16], axis=0)) / 2
+        if not spread.all():
+            raise ValueError(
+                f"The prior of {self.labels()[spread.argmin()]} has no width. Use a number in its place, or give it a continuous prior."
+            )
+        return spread
 
     @cached_property
     def is_flat(self) -> bool:
@@ -275,12 +291,12 @@ class Space:
             values[rv] = (logs - logs.mean(axis=-1, keepdims=True))[..., :-1]
             shares.append((rv, pt.special.softmax(logs, axis=-1)))
         if not shares:
-            return list(values.values())
+            return lowered(list(values.values()))
         outputs = [*values.values(), *(variable for pair in shares for variable in pair)]
         graph = FunctionGraph(outputs=outputs, clone=True, copy_inputs=False)
         for index in range(len(values), len(outputs), 2):
             graph.replace(*graph.outputs[index : index + 2])
-        return graph.outputs[: len(values)]
+        return lowered(graph.outputs[: len(values)])
 
     def _measure_ordered_share(self) -> float:
         """PyMC does not renormalise an ordered prior, which would leave k! in the evidence."""
@@ -297,7 +313,8 @@ class Space:
 
 def _working_transform(model: pm.Model, rv: TensorVariable) -> Any:
     transform = model.rvs_to_transforms[rv]
-    return None if isinstance(transform, IntervalTransform | CircularTransform) else transform
+    # By name, which the transforms of `pymc.dims` share with the plain ones.
+    return None if getattr(transform, "name", None) in ("interval", "circular") else transform
 
 
 def _forward(rv: TensorVariable, transform: Any) -> TensorVariable:
@@ -314,7 +331,7 @@ def _check_priors(model: pm.Model) -> None:
             "The model has no free variables. Give its parameters priors, or test one fixed "
             "prediction with falsifier.keeps(prediction, observed)."
         )
-    for rv in model.free_RVs:
+    for rv, drawn in zip(model.free_RVs, lowered(model.free_RVs), strict=True):
         if isinstance(rv.owner.op, SimulatorRV) or any(
             isinstance(v.owner.op, SimulatorRV)
             for v in rv.owner.inputs
@@ -325,7 +342,7 @@ def _check_priors(model: pm.Model) -> None:
                 "which PyMC splits off before it applies the distance twice. Drop those "
                 "measurements from the data and the simulator, or pass observed=pt.constant(data)."
             )
-        if isinstance(rv.owner.op, FlatRV | HalfFlatRV):
+        if isinstance(drawn.owner.op, FlatRV | HalfFlatRV):
             raise ValueError(
                 f"{rv.name!r} has an improper prior, which cannot be drawn from and has no "
                 "evidence. Give it a proper one, such as a wide pm.Uniform."

@@ -1,7 +1,8 @@
-"""Whether solver error could change the answer, by solving a few models again more accurately."""
+"""Whether solver error or chaos could change the answer, by solving a few models again."""
 
 import numpy as np
 
+from pymc_falsify.graph.contracts import Array
 from pymc_falsify.graph.particles import Particles
 from pymc_falsify.inference.evaluator import Evaluator
 from pymc_falsify.inference.level import Level
@@ -44,6 +45,22 @@ def rejects_wrongly(evaluator: Evaluator, level: Level, kept: Particles, rest: P
     # A model on the very edge of a bound changes sides with any error, however small.
     shortfall = evaluator.target.shortfall
     return bool((restored & (shortfall(coarse) - shortfall(fine) > TUNING.edge_width)).any())
+
+
+def chaotic_share(evaluator: Evaluator, points: Array) -> float:
+    """The share of `points` at which a tiny change of the parameters already scrambles the fit.
+
+    A smooth response changes in proportion, however steep it is. A chaotic one has saturated.
+    """
+    space, chosen = evaluator.target.space, points[: 2 * TUNING.n_checked]
+    direction = evaluator.rng.standard_normal((len(chosen), 1, space.dimension))
+    lengths = np.array([0, *TUNING.chaos_probes])[:, None] * space.spread * ~space.is_integer
+    fits = evaluator.fits(chosen[:, None] + direction * lengths)
+    with np.errstate(all="ignore"):
+        features, slopes = (part[:, 1:] - part[:, :1] for part in fits[1:])
+        tiny, small = np.abs(features * slopes).sum(axis=2).T
+    scrambled = (tiny > TUNING.chaos_saturation * small) & (tiny > features.shape[2])
+    return float(np.mean(scrambled & np.isfinite(fits.cost).all(axis=1)))
 
 
 def _solved_twice(evaluator: Evaluator, particles: Particles) -> tuple[Particles, Particles]:

@@ -11,7 +11,7 @@ import numpy as np
 
 from pymc_falsify.graph.contracts import Array
 from pymc_falsify.graph.particles import Particles
-from pymc_falsify.inference.accuracy import moves_the_fit, rejects_wrongly
+from pymc_falsify.inference.accuracy import chaotic_share, moves_the_fit, rejects_wrongly
 from pymc_falsify.inference.estimate import Estimate
 from pymc_falsify.inference.evaluator import Evaluator, Unfinished
 from pymc_falsify.inference.importance.adaptive import ImportanceSample, reweight
@@ -124,10 +124,25 @@ def search_modes(
         n_starts = max(TUNING.least_starts, size // TUNING.particles_per_start)
         modes = find_modes(evaluator, prior, n_starts, starts)
         approach(evaluator, modes, until_survivor)
+        _refuse_chaos(evaluator, prior, modes)
         while moves_the_fit(evaluator, evaluator.closest[:8], TUNING.passing_shift):
             evaluator.tighten()
         if evaluator.accuracy > accuracy / TUNING.check_refinement:
             return prior, modes
+
+
+def _refuse_chaos(evaluator: Evaluator, prior: Particles, modes: Modes) -> None:
+    target = evaluator.target
+    fitted = len(evaluator.survivors) if target.terms else modes.n_reaching >= TUNING.sure_hits
+    if fitted or target.is_stochastic or not len(modes.optima):
+        return
+    draws = prior.points[np.isfinite(prior.log_weight)]
+    if (share := chaotic_share(evaluator, draws)) >= TUNING.chaotic_share:
+        raise Unfinished(
+            f"The response is chaotic for about {share:.0%} of the prior: the least change of the "
+            "parameters scrambles it, so no search can find a fit or rule one out. Shorten the "
+            "record, or falsify on features of the response."
+        )
 
 
 def _draw_prior(evaluator: Evaluator, size: int) -> Particles:

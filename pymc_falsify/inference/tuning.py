@@ -52,6 +52,12 @@ class Tuning:
     wrong_rejection: float = 5.0
     edge_width: float = 0.2
     typical_quantile: float = 0.01
+    #: A smooth response changes 10,000 times less, in its square, over the first probe than over
+    #: the second. It is chaotic if it changes by this share.
+    chaos_probes: tuple[float, float] = (1e-5, 1e-3)
+    chaos_saturation: float = 0.02
+    #: With so much of the prior chaotic, not finding a fit says nothing about the class.
+    chaotic_share: float = 0.25
 
     # Starts. The first wave costs about as much as two batches per dimension.
     particles_per_start: int = 50
@@ -183,6 +189,7 @@ class Tuning:
     #: A search has stalled if so many levels closed under `stall_progress` of the way to the goal.
     stall_levels: int = 3
     stall_progress: float = 0.05
+    floor_margin: float = 0.1
     known_survivor_patience: int = 3
     plateau_levels: int = 40
     max_levels: int = 2000

@@ -23,6 +23,7 @@ from pymc_falsify.graph.batching import BatchFunction, evaluate
 from pymc_falsify.graph.contracts import Array, mark_term
 from pymc_falsify.graph.inputs import Shape, is_data, known_shape
 from pymc_falsify.graph.memo import Memo, digest
+from pymc_falsify.graph.named_axes import plain
 from pymc_falsify.rules.residuals import Residuals
 
 
@@ -92,7 +93,7 @@ class Scorer(ABC):
     def matched(self, prediction: Any, observed: Any) -> tuple[Graph, Graph]:
         """Both as graphs, checked against each other and against the errors."""
         self.check_labels(observed)
-        prediction, observed = match_graphs(prediction, observed)
+        prediction, observed = match_graphs(plain(prediction), plain(observed))
         if is_data(observed):
             self.check(evaluate(observed)[0])
         elif None not in (shape := known_shape(observed)):

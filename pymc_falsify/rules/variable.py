@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from traceback import walk_stack
 from typing import Any
 
+import numpy as np
 import pymc as pm
 from pymc.distributions.distribution import SymbolicRandomVariable, _support_point
 from pymc.logprob.abstract import _logprob
@@ -12,6 +13,7 @@ from pymc.pytensorf import collect_default_updates
 from pymc_falsify.errors.laws import Graph
 from pymc_falsify.graph.batching import evaluate
 from pymc_falsify.graph.inputs import known_shape
+from pymc_falsify.graph.named_axes import has_named_axes
 from pymc_falsify.rules.term import Scorer
 
 
@@ -52,6 +54,10 @@ def Unfalsified(
         )
     if observed is None:
         raise TypeError(f"Unfalsified({name!r}, ...) needs the measurements: pass observed=.")
+    if has_named_axes(prediction) and prediction.ndim:
+        dims = tuple(np.atleast_1d(dims or prediction.dims).tolist())
+        prediction = prediction.transpose(*dims)
+        observed = observed.transpose(*dims) if hasattr(observed, "dims") else observed
     prediction, observed = falsifier.matched(prediction, observed)
     if dims is not None:
         dims = (dims,) if isinstance(dims, str) else tuple(dims)

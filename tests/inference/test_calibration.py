@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+from generated_problems import FIRST_UNSEEN, generated
 from known_problems import INDEX_MEANS, INDEX_PRIOR, PROBLEMS, normal_mass, sidak
 
 import pymc_falsify as pf
@@ -47,3 +48,29 @@ def test_error_bars_cover_the_truth_as_often_as_they_claim():
     assert 0.88 <= (pooled <= 2).mean() <= 0.99
     assert min((own <= 2).mean() for own in scores.values()) >= 0.75
     assert pooled.max() <= 5
+
+
+def generated_error(seed):
+    """In standard errors, or NaN if the run does not finish."""
+    name, model, truth = generated(seed)
+    try:
+        found = pf.evidence(pf.sample(model=model, random_seed=seed, progressbar=False))
+    except pf.NotConverged:
+        return name, np.nan
+    return name, abs(found.log_evidence - truth) / found.se
+
+
+@pytest.mark.parametrize("seed", [2, 3, 8, 12, 18, 19, 20])
+def test_small_generated_problems_are_within_five_standard_errors(seed):
+    assert generated_error(seed)[1] <= 5
+
+
+@pytest.mark.slow
+def test_error_bars_hold_on_generated_problems_that_nothing_was_tuned_on():
+    names, errors = zip(*map(generated_error, FIRST_UNSEEN + np.arange(500)), strict=True)
+    finished = np.array(errors)[~np.isnan(errors)]
+    print(f"finished: {len(finished)}, within 2 se: {(finished <= 2).mean():.1%}")
+    print(f"worst: {finished.max():.1f} se, {names[np.nanargmax(errors)]}")
+    assert len(finished) >= 0.98 * 500
+    assert (finished <= 2).sum() >= 0.93 * 500
+    assert finished.max() <= 5

@@ -124,6 +124,34 @@ def test_a_budget_that_ends_first_gives_no_answer():
         pf.evidence(error.result)
 
 
+def test_an_unfinished_run_keeps_its_survivors_and_marks_them_as_no_sample():
+    error = outcome(pf.NotConverged, needle()[0], max_simulations=6000)
+    found = error.result["survivors"]
+    assert "survivors" in str(error) and "not converged" in found.attrs["status"]
+    assert np.abs(found["x"] - [0.2, 0.7, 0.4, 0.9]).max() <= 0.5 * 1e-10 ** (1 / 4)
+
+
+def test_an_unfinished_likelihood_keeps_its_best_fits_and_names_their_bounds():
+    with pm.Model() as model:
+        pm.Normal("y", pm.Uniform("x", 0, 1, shape=3), 0.01, observed=[-0.1, 0.5, 1.1])
+    error = outcome(pf.NotConverged, model, max_simulations=6000)
+    np.testing.assert_allclose(error.result["closest"]["x"][0], [0, 0.5, 1], atol=0.01)
+    assert "lower bound of x[0]." in str(error) and "upper bound of x[2]." in str(error)
+
+
+def test_a_search_is_repeated_where_descents_fail_and_says_why():
+    """A staircase has no slope, so only the population can go down it."""
+    with pm.Model() as model:
+        steps = pt.round(1000 * pm.Uniform("x", -1, 1, shape=4)) // 10
+        pm.Normal("y", steps, 0.2, observed=np.zeros(4))
+    idata = run(model)
+    assert_evidence(idata, 4 * np.log(0.005 * stats.norm.pdf([-1, 0, 1], 0, 0.2).sum()))
+    assert pf.run_history(idata)["search"].max() >= 1
+    first = pf.run_history(idata).query("search == 1")["n_simulations"].min()
+    error = outcome(pf.NotConverged, model, max_simulations=int(first))
+    assert "better fit than the optimiser" in str(error)
+
+
 def test_a_prior_with_no_finite_draw_gives_no_answer():
     with pm.Model() as model:
         pm.Uniform("y", 0, pm.Uniform("top", 0, 1), observed=2.0)

@@ -37,7 +37,7 @@ def measure_thresholds(
         seeds = stricter[level.contains(stricter)][: size // 4]
         options = [(past.particles, level.log_ratio(past.level, past.particles)) for past in levels]
         particles, log_weights = max(options, key=lambda option: effective_size(option[1]))
-        if effective_size(log_weights) >= TUNING.last_step * TUNING.step_share * size:
+        if effective_size(log_weights) >= TUNING.points_per_term * (target.space.dimension + 2):
             seeds = Particles.join([seeds, particles[resample(log_weights, size, rng)]])
         elif len(seeds):
             seeds = spread_out(evaluator, seeds, level, modes, size)

@@ -27,6 +27,8 @@ class Modes:
     #: How many descents reached each.
     hits: Array
     symmetry: Symmetry
+    #: How many descents reached any mode that matters.
+    n_reaching: int = 0
     #: At the best fit: the gradient of each prediction in units of its error, and one over that
     #: error's variance.
     facets: Array | None = None

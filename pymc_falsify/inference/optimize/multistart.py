@@ -62,6 +62,7 @@ def find_modes(evaluator: Evaluator, prior: Particles, n_starts: int, given: Arr
                 modes = Modes.cluster(space, optima, symmetry, temperature)
                 heavy, isolated = _classify(evaluator, modes, temperature)
         count, hits = max(int((heavy & isolated).sum()), 1), modes.hits[heavy].sum()
+        modes = replace(modes, n_reaching=int(hits))
         # So many descents would not all have missed one of count + 1 modes of like reach.
         enough = hits >= np.log((count + 1) / TUNING.mode_risk) / np.log1p(1 / count)
         # By the Good-Turing estimate, as much is unseen as has been seen only once.
@@ -157,6 +158,7 @@ def _merit(evaluator: Evaluator, particles: Particles) -> Array:
     return np.argsort(np.argsort(columns), axis=1).sum(axis=0)
 
 
+@np.errstate(all="ignore")
 def _choose_starts(evaluator: Evaluator, candidates: Particles, n: int, modes: Modes) -> Array:
     """By turns: the best draws, those far from any better one, and the least expected.
 

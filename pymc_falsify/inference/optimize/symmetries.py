@@ -1,7 +1,7 @@
 """Finding the maps that carry one mode onto its copies: reflections, shifts and permutations.
 
-A map is guessed from two optima, and tested at points from the first out to the prior. Products of maps then
-give all the other copies for one simulation each, where a descent would cost hundreds.
+A map is guessed from two optima, and tested at points from the first out to the prior. Products of
+maps then give all the other copies for one simulation each, where a descent would cost hundreds.
 """
 
 from itertools import compress

@@ -47,7 +47,7 @@ def temper(
     levels = [Population(level, prior, 0.0, evaluator.n_simulations)]
     # Where descents reach the best fit with ease, fewer particles need go looking for another.
     least = min(size, TUNING.particles_per_dimension * target.space.dimension)
-    passing = max(size // 2, least) if modes.hits[:1].sum() >= TUNING.sure_hits else size
+    passing = max(size // 2, least) if modes.n_reaching >= TUNING.sure_hits else size
     while not is_final(level) and not _has_stalled(evaluator, levels):
         new = next_level(target, level, final, visited) or level
         log_weights = new.log_ratio(level, visited)
@@ -131,7 +131,8 @@ def is_final(level: Level) -> bool:
 
 
 def _has_stalled(evaluator: Evaluator, levels: list[Population]) -> bool:
-    """Whether the last few levels have brought the population hardly any nearer to surviving."""
+    """Whether the last few levels have brought the population hardly any nearer to surviving,
+    or it has come down to the best fit that anything has found."""
     last = levels[-1]
     if len(levels) > TUNING.max_levels:
         return True
@@ -141,6 +142,13 @@ def _has_stalled(evaluator: Evaluator, levels: list[Population]) -> bool:
         window = TUNING.plateau_levels
     if len(levels) <= window + 1 or last.level.beta > 0:
         return False
+    shortfall = evaluator.target.shortfall
+    if (
+        not known
+        and np.median(shortfall(last.particles))
+        < (1 + TUNING.floor_margin) * shortfall(evaluator.closest)[0]
+    ):
+        return True
     now, then = (last.level.excess(each.particles) for each in (last, levels[-1 - window]))
     columns = penalised_columns(evaluator.target, now)
     weights = np.nan_to_num(last.level.penalties[columns], posinf=0) + 1e-300

@@ -12,6 +12,7 @@ import pytensor.tensor as pt
 from pytensor.tensor.variable import TensorVariable
 
 from pymc_falsify.graph.contracts import Array
+from pymc_falsify.graph.named_axes import plain
 from pymc_falsify.graph.inputs import Shape, known_shape
 
 
@@ -103,7 +104,7 @@ def flat_arrays(
 
 def _as_tensor(value: Any) -> TensorVariable:
     # By way of NumPy, or PyTensor would store 0.5 in single precision.
-    return pt.as_tensor_variable(np.asarray(value) if np.isscalar(value) else value)
+    return pt.as_tensor_variable(np.asarray(value) if np.isscalar(value) else plain(value))
 
 
 def _shape_of(name: str, tensor: TensorVariable) -> Shape:

@@ -11,6 +11,7 @@ from pytensor.graph.basic import Variable
 from pytensor.tensor.variable import TensorVariable
 
 from pymc_falsify.graph.contracts import Array
+from pymc_falsify.graph.named_axes import plain
 from pymc_falsify.simulators.ode.block import SETTINGS, TIGHTEST_RTOL, Problem
 from pymc_falsify.simulators.ode.ops import Prepare, Solve
 from pymc_falsify.simulators.ode.signals import (
@@ -104,7 +105,9 @@ class ODE:
         self._ops.clear()  # A constant that the equations read may have been edited.
         op, known_times, pieces, settings = self._prepare(times, input, params)
         columns = [
-            pt.cast(value if isinstance(value, Variable) else as_doubles(value, name), "float64")
+            pt.cast(
+                plain(value) if isinstance(value, Variable) else as_doubles(value, name), "float64"
+            )
             for name, value in ((name, params[name]) for name in self.params)
         ]
         parameters = pt.stack(pt.broadcast_arrays(*columns), axis=-1) if columns else np.empty(0)
