@@ -59,6 +59,8 @@ class Cost:
         #: The length of each vector of features that comes from a prediction, once evaluated.
         self.record_lengths: list[int] = []
         self.is_measured = False
+        #: Whether it is known to compare predictions with data, which gives it their curvature.
+        self.has_predictions = bool(residuals) or any(cut in predictions for cut in cuts)
         #: Whether the cost is a sum of squares and nothing else.
         self.is_least_squares = not log_weights
         self._function = compile_graph([outer, *residuals]) if not log_weights else None

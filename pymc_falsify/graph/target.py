@@ -204,18 +204,25 @@ class Target:
 
 
 def _with_located_parameters(space: Space) -> tuple[list[TensorVariable], list[TensorVariable]]:
-    """The observed variables' log densities, and their parameters that have a value for each datum.
+    """The observed variables' log densities, and those parameters that are predictions.
 
-    PyMC's joint density rewrites such a parameter away, so those densities are made directly.
+    A prediction has a value for each datum, or combines several free scalars. PyMC's joint density
+    would rewrite it away, so those densities are made directly.
     """
     logps, located = list(space.observed_logps), []
     for index, rv in enumerate(space.model.observed_RVs):
         op = rv.owner.op
         if isinstance(op, RandomVariable) and not isinstance(op, SimulatorRV):
             parameters = op.dist_params(rv.owner)
-            own = [p for p in parameters if p.ndim == rv.ndim and not all(p.type.broadcastable)]
             logp = pm.logp(rv, space.model.rvs_to_values[rv], warn_rvs=False)
-            logps[index], *own = space.in_values([logp, *own])
+            logps[index], *parameters = space.in_values([logp, *parameters])
+            shape = rv.type.broadcastable
+            own = [
+                p
+                for p in parameters
+                if (p.type.broadcastable == shape and not all(shape))
+                or (len(space.columns_of([p])) > 1 and p.ndim == rv.ndim)
+            ]
             located += own
     return logps, located
 

@@ -81,6 +81,7 @@ class Tuning:
     falsifier_temperature: float = 10.0
     #: A direction whose posterior is over a tenth as wide as its prior may be a ridge.
     ridge_curvature: float = 100.0
+    curvature_error: float = 1e-3
 
     # Levenberg-Marquardt.
     max_iterations: int = 40
@@ -177,13 +178,13 @@ class Tuning:
     #: A level ends once particles keep no more than this correlation with their ancestors.
     memory_goal: float = 0.5
     least_sweeps: int = 4
-    sweeps_per_dimension: float = 0.2
+    sweeps_per_dimension: float = 0.1
     #: A level that mixed worse than this calls for a thorough fit at the next.
     thorough_memory: float = 0.7
     max_visits: int = 8
     finest_blur: float = 1e-6
     max_refits: int = 10
-    dimensions_per_refit: int = 6
+    dimensions_per_refit: int = 20
     drift_errors: float = 3.0
     settled_growth: float = 0.4
     #: A search has stalled if so many levels closed under `stall_progress` of the way to the goal.

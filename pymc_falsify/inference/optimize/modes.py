@@ -6,6 +6,7 @@ from typing import Self
 import numpy as np
 
 from pymc_falsify.graph.contracts import Array
+from pymc_falsify.graph.cost import Cost
 from pymc_falsify.graph.particles import Particles
 from pymc_falsify.graph.space import Space
 from pymc_falsify.inference.evaluator import Evaluator
@@ -94,20 +95,25 @@ class Modes:
         means, roots = self.symmetry.fold_ellipsoids(means, roots)
         modes = Ellipsoids.of_roots(shares[chosen], means, roots)
         nearest = (modes.distances(means) + np.diag(np.full(len(means), np.inf))).min()
-        peaks = (self.isolated(space) & self.optima.converged)[chosen]
+        peaks = (self.isolated(evaluator.target.cost) & self.optima.converged)[chosen]
         apart = (
             shares[chosen] @ peaks > 1 - TUNING.unseen_share
             and nearest > TUNING.apart_distance + space.dimension
         )
         return Hints(space.bounds, modes, bool(apart), self.symmetry, self.facets)
 
-    def isolated(self, space: Space) -> Array:
+    def isolated(self, cost: Cost) -> Array:
         """Which are single points, rather than places on a ridge."""
         curvatures = self.optima.curvatures
         # A direction that is flat along one column alone, such as an unused one, makes no ridge.
         flat = np.einsum("nii->ni", curvatures) < TUNING.ridge_curvature
         curvatures = curvatures + TUNING.ridge_curvature * flat[..., None] * np.eye(flat.shape[1])
         stiff = np.linalg.eigvalsh(curvatures)[:, 0] > TUNING.ridge_curvature / 2
+        if not cost.has_predictions:
+            # Second differences err by a share of the steepest curvature, which can hide a ridge.
+            scale = np.sqrt(np.einsum("nii->ni", curvatures))
+            scaled = curvatures / scale[:, None] / scale[..., None]
+            stiff &= np.linalg.eigvalsh(scaled)[:, 0] > TUNING.curvature_error
         return stiff & ~flat.all(axis=1)
 
     def temperature(self, evaluator: Evaluator, sample: Particles, level: Level) -> float:

@@ -14,9 +14,9 @@ from pymc_falsify.graph.particles import Particles
 from pymc_falsify.inference.evaluator import Evaluator, Unfinished
 from pymc_falsify.inference.optimize import levenberg_marquardt, quasi_newton
 from pymc_falsify.inference.optimize.modes import Modes
+from pymc_falsify.inference.optimize.starts import best_first, choose_starts
 from pymc_falsify.inference.optimize.steps import Optima
 from pymc_falsify.inference.optimize.symmetries import find_symmetry
-from pymc_falsify.inference.proposals.symmetry import Symmetry
 from pymc_falsify.inference.tuning import TUNING
 from pymc_falsify.weights import normalized
 
@@ -27,65 +27,62 @@ def find_modes(evaluator: Evaluator, prior: Particles, n_starts: int, given: Arr
     if space.is_integer.all():
         return Modes.none(space)
     candidates = prior[np.isfinite(prior.log_weight)]
-    merit = _merit(evaluator, candidates)
-    opaque = is_opaque(evaluator, candidates.points[np.argsort(merit)[: TUNING.least_starts]])
-    modes, optima, symmetry = Modes.none(space), Modes.none(space).optima, Symmetry()
-    best_cost, centre = np.inf, optima
+    best = candidates.points[best_first(evaluator, candidates)[: TUNING.least_starts]]
+    opaque, modes = is_opaque(evaluator, best), Modes.none(space)
+    optima = centre = modes.optima
+    extra = space.draw_rare(n_starts, evaluator.rng)
+    if given is not None:
+        extra = np.vstack([extra, given[:: -(-len(given) // n_starts)]])
     for wave in range(TUNING.max_waves):
-        n = max(n_starts, len(optima))
-        if len(candidates) < TUNING.draws_per_start * n and wave:
+        n, earlier_best = max(n_starts, len(optima)), optima.costs.min(initial=np.inf)
+        if wave and len(candidates) < TUNING.draws_per_start * n:
             more = evaluator.run_prior(TUNING.draws_per_start * n)
             candidates = Particles.join([candidates, more[np.isfinite(more.log_weight)]])
-        chosen = _choose_starts(evaluator, candidates, n, modes)
-        starts, candidates = (
-            candidates.points[chosen],
-            candidates[np.delete(np.arange(len(candidates)), chosen)],
-        )
-        if not wave:
-            rare = space.draw_rare(n_starts, evaluator.rng)
-            starts = np.vstack(
-                [starts, rare, starts[:0] if given is None else given[:: -(-len(given) // n)]]
-            )
-        optima += descend(evaluator, starts, opaque)
+        if not len(candidates):
+            break
+        chosen = choose_starts(evaluator, candidates, n, modes)
+        optima += descend(evaluator, np.vstack([candidates.points[chosen], extra]), opaque)
+        candidates, extra = candidates[np.delete(np.arange(len(candidates)), chosen)], extra[:0]
         if not np.isfinite(optima.costs).any():
             break
-        temperature = mode_temperature(evaluator, optima)
-        modes = Modes.cluster(space, optima, symmetry, temperature)
+        temperature = _mode_temperature(evaluator, optima)
+        modes = Modes.cluster(space, optima, modes.symmetry, temperature)
         if opaque:
             modes = _with_measured_curvature(evaluator, modes, temperature)
-        heavy, isolated = _classify(evaluator, modes, temperature)
-        if heavy.sum() > 1 and isolated[0]:
-            centre = centre if symmetry.groups else modes.optima[:1]
-            others = modes.optima.points[heavy & isolated]
-            symmetry = find_symmetry(evaluator, centre, others, symmetry)
+        heavy, peaks = _classify(evaluator, modes, temperature)
+        if peaks[0] and peaks.sum() > 1:
+            centre = centre if modes.symmetry.groups else modes.optima[:1]
+            symmetry = find_symmetry(evaluator, centre, modes.optima.points[peaks], modes.symmetry)
             if symmetry is not modes.symmetry:
                 modes = Modes.cluster(space, optima, symmetry, temperature)
-                heavy, isolated = _classify(evaluator, modes, temperature)
-        count, hits = max(int((heavy & isolated).sum()), 1), modes.hits[heavy].sum()
-        modes = replace(modes, n_reaching=int(hits))
-        # So many descents would not all have missed one of count + 1 modes of like reach.
-        enough = hits >= np.log((count + 1) / TUNING.mode_risk) / np.log1p(1 / count)
+                heavy, peaks = _classify(evaluator, modes, temperature)
+        modes = replace(modes, n_reaching=int(modes.hits[heavy].sum()))
         # By the Good-Turing estimate, as much is unseen as has been seen only once.
-        shares = normalized(modes.log_masses(space, temperature))
-        unseen = shares[heavy & isolated & (modes.hits == 1)].sum()
-        counting = count > 1 and (not enough or unseen > TUNING.unseen_share)
-        improved, best_cost = (
-            optima.costs.min() < best_cost - TUNING.heavy_log_mass * temperature,
-            optima.costs.min(),
-        )
-        if count > TUNING.max_modes or (counting and wave == TUNING.max_waves - 1):
-            raise Unfinished(
-                f"The fit has at least {count} separate modes, and more keep turning up. "
-                "Narrow the priors, or order parameters that can change places."
-            )
-        # A few more waves go for a best fit that is new or seldom reached, whatever it costs.
-        few_waves, more_waves = (wave + 1 < most for most in TUNING.patient_waves)
-        doubtful = more_waves and (improved or hits < TUNING.least_hits)
-        if wave and not (counting or doubtful or (few_waves and not enough)):
+        unseen = normalized(modes.log_masses(space, temperature))[peaks & (modes.hits == 1)].sum()
+        improved = optima.costs.min() < earlier_best - TUNING.heavy_log_mass * temperature
+        if wave and _suffices(wave + 1, int(peaks.sum()), modes.n_reaching, unseen, improved):
             break
     if len(modes.optima) and target.cost.record_lengths and not opaque:
         modes = _with_facets(evaluator, modes)
     return modes
+
+
+def _suffices(n_waves: int, n_peaks: int, hits: int, unseen: float, improved: bool) -> bool:
+    # So many descents would not all have missed one of n + 1 modes of like reach.
+    enough = hits >= np.log((max(n_peaks, 1) + 1) / TUNING.mode_risk) / np.log1p(
+        1 / max(n_peaks, 1)
+    )
+    counting = n_peaks > 1 and (not enough or unseen > TUNING.unseen_share)
+    if n_peaks > TUNING.max_modes or (counting and n_waves == TUNING.max_waves):
+        raise Unfinished(
+            f"The fit has at least {n_peaks} separate modes, and more keep turning up. "
+            "Narrow the priors, or order parameters that can change places."
+        )
+    # A single best fit that is new or seldom reached gets only a few more waves.
+    few, more = (n_waves < most for most in TUNING.patient_waves)
+    return not (
+        counting or (few and not enough) or (more and (improved or hits < TUNING.least_hits))
+    )
 
 
 @np.errstate(all="ignore")
@@ -100,14 +97,14 @@ def _with_facets(evaluator: Evaluator, modes: Modes) -> Modes:
     return replace(modes, facets=facets / space.spread, precisions=precisions)
 
 
-def descend(evaluator: Evaluator, starts: Array, opaque: bool, with_prior: bool = True) -> Optima:
+def descend(evaluator: Evaluator, starts: Array, opaque: bool) -> Optima:
     if opaque:
-        return quasi_newton.descend(evaluator, starts, with_prior)
+        return quasi_newton.descend(evaluator, starts)
     cost = evaluator.target.cost
     long = max(cost.record_lengths, default=0) >= TUNING.long_record * len(cost.columns)
     # The start of a record can also mislead, so some descents fit the whole from the outset.
-    growing = long & with_prior & (np.arange(len(starts)) % TUNING.whole_record_every != 0)
-    return levenberg_marquardt.descend(evaluator, starts, growing=growing, with_prior=with_prior)
+    growing = long & (np.arange(len(starts)) % TUNING.whole_record_every != 0)
+    return levenberg_marquardt.descend(evaluator, starts, growing=growing)
 
 
 @np.errstate(all="ignore")
@@ -119,10 +116,11 @@ def is_opaque(evaluator: Evaluator, points: Array) -> bool:
         return False
     curvatures = (jacobian * slope_changes).sum(axis=2)[:, ~cost.is_nuisance]
     straight = np.mean(np.nan_to_num(curvatures) == 0) > 0.5
-    return bool(straight or 0 < sum(cost.record_lengths) < np.count_nonzero(~cost.is_nuisance))
+    few = 0 < sum(cost.record_lengths) < np.count_nonzero(~cost.is_nuisance)
+    return bool(straight or (few and not cost.has_predictions))
 
 
-def mode_temperature(evaluator: Evaluator, optima: Optima) -> float:
+def _mode_temperature(evaluator: Evaluator, optima: Optima) -> float:
     """The rise in cost, per nat of mass, by which optima are told apart and weighed."""
     target = evaluator.target
     if not target.terms:
@@ -132,13 +130,14 @@ def mode_temperature(evaluator: Evaluator, optima: Optima) -> float:
 
 
 def _classify(evaluator: Evaluator, modes: Modes, temperature: float) -> tuple[Array, Array]:
-    """Which modes matter, and which are single points rather than places on a ridge."""
+    """Which modes matter, and which of those are single points rather than places on a ridge."""
     space, cost = evaluator.target.space, evaluator.target.cost
     log_masses = modes.log_masses(space, temperature)
-    isolated = modes.isolated(space) & (len(cost.index_columns) == 0)
+    isolated = modes.isolated(cost) & (len(cost.index_columns) == 0)
     if not evaluator.target.is_stochastic:
         isolated &= modes.optima.converged
-    return log_masses > log_masses[0] - TUNING.heavy_log_mass, isolated
+    heavy = log_masses > log_masses[0] - TUNING.heavy_log_mass
+    return heavy, heavy & isolated
 
 
 def _with_measured_curvature(evaluator: Evaluator, modes: Modes, temperature: float) -> Modes:
@@ -147,48 +146,3 @@ def _with_measured_curvature(evaluator: Evaluator, modes: Modes, temperature: fl
     return replace(
         modes, optima=quasi_newton.measure_curvature(evaluator, modes.optima[:n]) + modes.optima[n:]
     )
-
-
-def _merit(evaluator: Evaluator, particles: Particles) -> Array:
-    """The sum of each particle's ranks on the terms, lowest for the best."""
-    target = evaluator.target
-    columns = [-particles.log_weight] * target.is_weighted + [
-        *particles.scores[:, target.leading].T
-    ]
-    return np.argsort(np.argsort(columns), axis=1).sum(axis=0)
-
-
-@np.errstate(all="ignore")
-def _choose_starts(evaluator: Evaluator, candidates: Particles, n: int, modes: Modes) -> Array:
-    """By turns: the best draws, those far from any better one, and the least expected.
-
-    The best crowd into the widest basin. Distance from a better draw marks the head of another
-    (Preuss, "Niching the CMA-ES via nearest-better clustering", 2010). So does a draw that is far
-    likelier than the known modes predict, however poor it is.
-    """
-    space = evaluator.target.space
-    order = np.argsort(_merit(evaluator, candidates), kind="stable")
-    best = order[: min(TUNING.draws_per_start * n, TUNING.max_clustered)]
-    scaled = modes.symmetry.fold(candidates.points[best])[0] / space.spread
-    scaled -= scaled[:1]
-    squares = np.square(scaled).sum(axis=1)
-    distances = squares[:, None] + squares - 2 * scaled @ scaled.T
-    distances[np.triu_indices(len(best))] = np.inf
-    rankings = [order, best[np.argsort(-distances.min(axis=1, initial=np.inf))]]
-    if len(modes.optima):
-        known = modes.optima[: TUNING.move_modes]
-        folded, cells = (
-            modes.symmetry.fold(candidates.points)[0],
-            modes.symmetry.cells(known.points),
-        )
-        beside = np.array(
-            [modes.symmetry.unfold(folded, np.tile(cell, (len(folded), 1))) for cell in cells]
-        )
-        offsets = ((beside - known.points[:, None]) / space.spread)[..., ~space.is_integer]
-        rises = (offsets @ known.curvatures * offsets).sum(axis=2) / 2
-        expected = (rises + (known.costs - known.costs.min())[:, None]).min(axis=0)
-        both = Particles.join([evaluator.run(known.points[[known.costs.argmin()]]), candidates])
-        found = both.scores[:, evaluator.target.leading].sum(axis=1) / 2 - both.log_weight
-        rankings.insert(0, np.argsort((found[1:] - found[0] + 1) / (expected + 1)))
-    turns = np.column_stack([ranking[: min(n, len(best))] for ranking in rankings]).ravel()
-    return turns[np.sort(np.unique(turns, return_index=True)[1])[:n]]

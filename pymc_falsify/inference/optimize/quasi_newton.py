@@ -16,14 +16,13 @@ from pymc_falsify.inference.tuning import TUNING
 
 
 @np.errstate(all="ignore")
-def descend(evaluator: Evaluator, starts: Array, with_prior: bool = True) -> Optima:
+def descend(evaluator: Evaluator, starts: Array) -> Optima:
     space, n = evaluator.target.space, len(starts)
     identity = np.eye(size := len(evaluator.target.cost.columns))
     optima = Optima.unstarted(starts, size)
 
     def costs(points: Array) -> Array:
-        prior = steps.prior_cost(space, points) if with_prior else 0
-        return evaluator.fits(points, seed).cost + prior
+        return evaluator.fits(points, seed).cost + steps.prior_cost(space, points)
 
     seed = evaluator.new_seed()
     points, cost = optima.points, costs(starts[:, None])[:, 0]
@@ -75,7 +74,7 @@ def descend(evaluator: Evaluator, starts: Array, with_prior: bool = True) -> Opt
         ended = (setbacks[rows] > 0) & ((gain == 0) | (promise < TUNING.cost_tolerance**2))
         setbacks[rows] = np.where(ended, np.inf, slow * (setbacks[rows] + 1))
     heights = cost - _floor(cost)
-    prior = steps.prior_cost(space, points) if with_prior else 0
+    prior = steps.prior_cost(space, points)
     curvatures = hessians * np.where(np.isfinite(cost), heights, 0)[:, None, None]
     return replace(optima, costs=cost - prior, gradients=last_gradient, curvatures=curvatures)
 

@@ -46,8 +46,7 @@ def temper(
     level, visited, mover, thorough = final.at_prior(), prior, Mover(), False
     levels = [Population(level, prior, 0.0, evaluator.n_simulations)]
     # Where descents reach the best fit with ease, fewer particles need go looking for another.
-    least = min(size, TUNING.particles_per_dimension * target.space.dimension)
-    passing = max(size // 2, least) if modes.n_reaching >= TUNING.sure_hits else size
+    passing = size // 2 if modes.n_reaching >= TUNING.sure_hits else size
     while not is_final(level) and not _has_stalled(evaluator, levels):
         new = next_level(target, level, final, visited) or level
         log_weights = new.log_ratio(level, visited)
