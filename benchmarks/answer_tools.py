@@ -79,6 +79,19 @@ def ours(rule="Likelihood"):
     return our_run(models.oscillator().model(TIMES, force, falsifier, MEASURED))
 
 
+def ours_opaque():
+    """With only what the peers get: a Python function from the parameters to one number."""
+    import pymc as pm
+
+    import pymc_falsify as pf
+
+    solve = numba_solver()
+    scalar = pf.External(lambda p: log_likelihood(solve(p)), shape=())
+    with pm.Model() as model:
+        pm.Potential("fit", scalar(p=pm.Uniform("p", LOW, HIGH)))
+    return our_run(model)
+
+
 def blackjax():
     import blackjax
     import jax
@@ -231,6 +244,7 @@ def simulator_model():
 
 TOOLS = {
     "ours": ours,
+    "ours, opaque": ours_opaque,
     "BlackJAX SMC": blackjax,
     "stock sample_smc": stock_smc,
     "nautilus": nautilus,
@@ -240,7 +254,7 @@ TOOLS = {
     "stock sample_smc, Simulator": lambda: stock_run(simulator_model()),
 }
 #: These compile inside their first run, so a second is timed as well.
-COMPILES_LATE = [name for name in TOOLS if name not in ("nautilus", "pyABC, f_ES")]
+COMPILES_LATE = [name for name in TOOLS if name not in ("nautilus", "pyABC, f_ES", "ours, opaque")]
 
 if __name__ == "__main__":
     name, seed, launched = sys.argv[1], int(sys.argv[2]), float(sys.argv[3])

@@ -40,6 +40,7 @@ def ratios(found):
         "Exact Bayes, compiled": (over(EXACT_PEERS, "ours", "compiled, s"), 4),
         "Exact Bayes, whole process": (over(EXACT_PEERS, "ours", "whole process, s"), 2),
         "Exact Bayes, simulations": (over(["nautilus"], "ours", "simulations"), 2),
+        "The same, from one opaque number": (over(["nautilus"], "ours, opaque", "simulations"), 2),
         f"f_ES, time{bound}": (over(["pyABC, f_ES"], "ours, f_ES", "compiled, s"), 100),
         f"f_ES, simulations{bound}": (over(["pyABC, f_ES"], "ours, f_ES", "simulations"), 2),
         "NumPy Simulator": (
@@ -72,7 +73,7 @@ if __name__ == "__main__":
             print(summary(name, values), flush=True)
         found |= own
         SAVED.write_text(json.dumps(found, indent=1))
-    for script in ("table", "placement", "external", "store", "rules", "errors"):
+    for script in ("hard", "table", "placement", "external", "store", "rules", "errors"):
         subprocess.run([sys.executable, f"{script}.py"], cwd=ROOT / "benchmarks", check=True)
     if (problems := ROOT.parent / "shared" / "reference").is_dir():
         subprocess.run(

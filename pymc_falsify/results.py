@@ -223,7 +223,7 @@ def evidence_path(idata: xr.DataTree) -> pd.DataFrame:
 
 
 def run_history(idata: xr.DataTree) -> pd.DataFrame:
-    """A row for each level that the annealing passed, with its rough log evidence."""
+    """A row for each level that the population passed, with its rough log evidence."""
     return pd.DataFrame(read_record(idata).history)
 
 

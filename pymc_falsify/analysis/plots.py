@@ -262,7 +262,7 @@ def plot_class_probabilities(
 
 
 def plot_progress(idata: xr.DataTree) -> "Figure":
-    """How the annealing went, from `run_history`: a line per search, against simulations.
+    """How the tempering went, from `run_history`: a line per search, against simulations.
 
     It shows each term's largest discrepancy falling to its goal, any tempering, and the rough log
     evidence. It also takes the `.result` of `ModelFalsified` and `NotConverged`.
@@ -270,7 +270,7 @@ def plot_progress(idata: xr.DataTree) -> "Figure":
     record, history = results.read_record(idata), results.run_history(idata)
     if history.empty:
         raise ValueError(
-            f"This result ({record.method}, {record.verdict}) passed no annealing level, so there "
+            f"This result ({record.method}, {record.verdict}) passed no tempering level, so there "
             "is no progress to draw."
         )
     shown = {

@@ -38,7 +38,7 @@ class TermParts:
     does not depend on the rule's setting (φ or tolerance). It is NaN or +inf for a prediction
     that is not finite.
 
-    The `guide` is a smoother discrepancy to anneal on first, for rules whose own is rugged.
+    The `guide` is a smoother discrepancy to temper on first, for rules whose own is rugged.
     `guide <= guide_threshold` holds wherever `discrepancy <= threshold` does.
     """
 

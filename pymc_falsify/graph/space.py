@@ -198,7 +198,8 @@ class Space:
         spread = np.subtract(*np.quantile(self._survey, [0.84, 0.16], axis=0)) / 2
         if not spread.all():
             raise ValueError(
-                f"The prior of {self.labels()[spread.argmin()]} has no width. Use a number in its place, or give it a continuous prior."
+                f"The prior of {self.labels()[spread.argmin()]} has no width. "
+                "Use a number in its place, or give it a continuous prior."
             )
         return spread
 

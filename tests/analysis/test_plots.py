@@ -158,7 +158,7 @@ def test_progress_is_drawn_for_every_verdict(classes):
         first = pf.run_history(idata).query("search == 0")
         points = drawn(pf.plot_progress(idata), "search 1")
         np.testing.assert_allclose(points, first[["n_simulations", "threshold_y"]])
-    with pytest.raises(ValueError, match="no annealing level"):
+    with pytest.raises(ValueError, match="no tempering level"):
         pf.plot_progress(pf.falsify([[1.0]], [1], pf.ErrorSidak(1)))
 
 

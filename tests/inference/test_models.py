@@ -125,7 +125,7 @@ def test_a_multi_index_labels_a_result_that_can_be_saved(tmp_path):
     assert idata.posterior["place"][-1] == "south, 2"
 
 
-def test_terms_added_in_one_potential_are_annealed_separately():
+def test_terms_added_in_one_potential_are_tempered_separately():
     tight = pf.ErrorSidak(1e-4, 0.95)
     with pm.Model() as model:
         x = pm.Normal("x", shape=2)

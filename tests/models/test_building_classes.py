@@ -28,11 +28,11 @@ def by_rejection(candidates):
     return {n: pf.sample_rejection(10_000, model=m, random_seed=0) for n, m in candidates.items()}
 
 
-def by_annealing(candidates):
+def by_tempering(candidates):
     return pf.sample_classes(candidates, thresholds=PHIS, random_seed=0, progressbar=False)
 
 
-@pytest.mark.parametrize("sampler", [by_rejection, by_annealing])
+@pytest.mark.parametrize("sampler", [by_rejection, by_tempering])
 @pytest.mark.parametrize("rule", ["ES", "EB", "LS", "LB"])
 def test_surviving_fractions_and_class_probabilities_match(rule, sampler):
     found = sampler(classes(rule))

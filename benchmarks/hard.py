@@ -1,0 +1,40 @@
+"""Simulations and seconds on problems far from a smooth, single peak, with default settings.
+
+python benchmarks/hard.py
+"""
+
+import runpy
+import sys
+import time
+from pathlib import Path
+
+from timing import SEEDS, summary
+
+import pymc_falsify as pf
+
+TESTS = Path(__file__).parent.parent / "tests"
+
+
+def problems():
+    sys.path.append(str(TESTS))
+    hard, measured = (runpy.run_path(TESTS / f"{n}_problems.py") for n in ("hard", "measured"))
+    names = "narrow heavy mode", "product ridge", "unordered means", "seven corner angles"
+    for name in (*names, "linear survivors in 20 dimensions", "linear survivors in 50 dimensions"):
+        yield name, hard["PROBLEMS"][name]()[0]
+    for written in ("whitened", "MvNormal", "AR"):
+        yield f"oscillator with AR(1) errors, {written}", hard["correlated_oscillator"](written)[0]
+    if (TESTS.parent.parent / "shared" / "data").exists():
+        yield "leaky tanks, ErrorSidak", measured["tanks"]("leaky", pf.ErrorSidak(0.2, phi=0.95))
+        yield "full tanks, Likelihood", measured["tanks"]("full")
+        yield "STAT5", measured["stat5"]()
+
+
+if __name__ == "__main__":
+    for name, model in problems():
+        simulations, seconds = [], []
+        for seed in SEEDS:
+            start = time.perf_counter()
+            idata = pf.sample(model=model, random_seed=seed, progressbar=False)
+            seconds.append(time.perf_counter() - start)
+            simulations.append(pf.evidence(idata).n_simulations)
+        print(summary(f"{name}, simulations", simulations), summary("seconds", seconds), flush=True)
