@@ -20,6 +20,7 @@ from pymc_falsify.inference.level import Level
 from pymc_falsify.inference.optimize.closest import approach
 from pymc_falsify.inference.optimize.modes import Modes
 from pymc_falsify.inference.optimize.multistart import find_modes
+from pymc_falsify.inference.optimize.perturbed import perturbed_fits
 from pymc_falsify.inference.options import Settings
 from pymc_falsify.inference.smc.replicates import replicate
 from pymc_falsify.inference.smc.sampler import Population, is_final, spread_out, temper
@@ -179,8 +180,11 @@ def _measure(
         seeds = again[final.contains(again)] if final.contains(again).any() else seeds
     if earlier is not None:
         seeds = Particles.join([seeds, earlier.resampled(len(seeds), evaluator.rng)])
-    if TUNING.early and evaluator.target.terms and len(modes.optima):
+    if evaluator.target.terms and len(modes.optima):
+        # Survivors can trail off far from any optimum, where tempering does not follow them.
         seeds = spread_out(evaluator, seeds, final, modes, size, thorough=False)
+    else:
+        seeds = Particles.join([seeds, perturbed_fits(evaluator, modes, final, seeds)])
     batch, log_evidence, last_estimate = 2 * size, last.log_evidence, None
     for attempt in range(TUNING.replicate_attempts):
         sample = reweight(evaluator, final, seeds, modes, settings.wanted, batch, log_evidence)

@@ -126,9 +126,10 @@ class Tuning:
     #: Twice the simulations that each wave may spend on second differences.
     curvature_budget: int = 2000
 
-    early: bool = True
+    widest_noise: float = 2.2
+    perturbed_slack: float = 2.0
     n_perturbed: int = 100
-    perturbed_iterations: int = 4
+    perturbed_iterations: int = 3
 
     # The closest model.
     n_minimax_starts: int = 8
@@ -186,7 +187,7 @@ class Tuning:
     max_refits: int = 10
     dimensions_per_refit: int = 20
     drift_errors: float = 3.0
-    settled_growth: float = 0.4
+    settled_growth: float = 0.05
     #: A search has stalled if so many levels closed under `stall_progress` of the way to the goal.
     stall_levels: int = 3
     stall_progress: float = 0.05
@@ -217,7 +218,6 @@ class Tuning:
     points_per_component: int = 20
     points_per_entry: float = 0.75
     costly_dimensions: int = 8
-    share_power: float = 0.8
     least_freedom: float = 5.0
     freedom_per_dimension: float = 1.0
     broad_freedom: float = 3.0
@@ -258,8 +258,8 @@ class Tuning:
     #: Above the first, refitting cannot pay. Below the last, replicates are cheaper.
     good_efficiency: float = 0.3
     refit_payback: float = 3.0
-    thorough_efficiency: float = 0.06
-    poor_efficiency: float = 0.03
+    thorough_efficiency: float = 0.035
+    poor_efficiency: float = 0.015
     least_efficiency: float = 0.01
     #: In units of the usual batch.
     largest_first_batch: int = 3
@@ -269,7 +269,8 @@ class Tuning:
     max_dominance: float = 0.02
     #: The limit of Vehtari et al., "Pareto smoothed importance sampling" (2024).
     max_pareto_k: float = 0.7
-    markov_risk: float = 0.001
+    unseen_draws: float = 30.0
+    least_unseen_weight: float = 100.0
     least_prior_share: float = 0.02
     thinness_power: float = 0.7
     flattening: float = 0.8

@@ -72,11 +72,28 @@ class _Round:
             dominance <= TUNING.max_dominance or pareto_k(self.log_weights) <= TUNING.max_pareto_k
         )
 
+    def covers(self, level: Level, seeds: Particles, wanted: float) -> bool:
+        """Whether the seeds, which were found by other means, lie where it will draw often enough.
+
+        No weight shows a region that a proposal hardly ever draws from. A seed there does.
+        """
+        log_weights = level.log_density(seeds) - self.log_density(seeds) - self.log_evidence
+        n_draws = wanted * self.n_drawn / self.effective
+        limit = max(n_draws / TUNING.unseen_draws, TUNING.least_unseen_weight)
+        return bool(np.mean(log_weights > np.log(limit)) <= TUNING.unseen_share)
+
     def has_spread(self) -> bool:
         """Whether its weighted draws fill more than the points that it was fitted to."""
         points = self.mixture.symmetry.fold(Particles.join(self.batches).points)[0]
         growth = log_volume(points, normalized(self.log_weights)) - self.fitted_volume
         return growth > TUNING.spreading_growth * np.sqrt(points.shape[1] / TUNING.few_dimensions)
+
+    def joined_to(self, seeds: Particles, rng: np.random.Generator) -> Particles:
+        """The `seeds`, and half as many of its draws, chosen by the root of their weights."""
+        if not len(self.places):
+            return seeds
+        rows = resample(self.log_weights / 2, len(seeds) // 2, rng)
+        return Particles.join([seeds, Particles.join(self.batches)[rows]])
 
     def log_density(self, particles: Particles) -> Array:
         if self.prior_share == 1:
@@ -122,42 +139,49 @@ def reweight(
     hints = (
         fixed.estimate.hints if fixed else modes.hints(evaluator, seeds, level, TUNING.max_modes)
     )
-    thorough, n_spread = False, 0
+    thorough, n_spread, covered = False, 0, True
     while True:
-        if refit and rounds and not stochastic:
-            efficiency = rounds[-1].effective / rounds[-1].n_drawn
-            thorough |= efficiency < TUNING.thorough_efficiency
-            if efficiency < TUNING.poor_efficiency and n_spread < TUNING.max_spreadings:
-                # So few effective draws say little about the shape, whereas moves improve any.
-                n_spread += 1
-                if len(rounds[-1].places):
-                    rows = resample(rounds[-1].log_weights / 2, len(seeds) // 2, evaluator.rng)
-                    seeds = Particles.join([seeds, Particles.join(rounds[-1].batches)[rows]])
-                seeds = spread_out(evaluator, seeds, level, modes, n_spread * batch // 2)
-                rounds.append(_fit(evaluator, level, seeds, hints, [], log_evidence, thorough))
-                refit = False
         if refit:
-            rounds.append(_fit(evaluator, level, seeds, hints, rounds, log_evidence, thorough))
+            efficiency = rounds[-1].effective / rounds[-1].n_drawn if rounds else 1
+            thorough |= not stochastic and (efficiency < TUNING.thorough_efficiency or not covered)
+            # So few effective draws say little about the shape, whereas moves improve any.
+            if (
+                spread := thorough
+                and efficiency < TUNING.poor_efficiency
+                and n_spread < TUNING.max_spreadings
+            ):
+                n_spread += 1
+                seeds = spread_out(
+                    evaluator,
+                    rounds[-1].joined_to(seeds, evaluator.rng),
+                    level,
+                    modes,
+                    n_spread * batch // 2,
+                )
+            earlier = [] if spread else rounds
+            rounds.append(_fit(evaluator, level, seeds, hints, earlier, log_evidence, thorough))
         latest = rounds[-1]
         n = batch * min(len(rounds), TUNING.largest_first_batch)
         if latest.n_drawn:
             missing = 1.05 * wanted / max(latest.effective, 1) - 1
             n = int(np.clip(missing * latest.n_drawn, batch / 4, TUNING.largest_batch * batch))
-        examples = latest.draw(evaluator, level, n)
-        efficiency, trustworthy = latest.effective / latest.n_drawn, latest.is_trustworthy()
-        if sound := trustworthy and latest.effective >= wanted:
+        examples, trustworthy = latest.draw(evaluator, level, n), latest.is_trustworthy()
+        covered = (
+            not trustworthy or stochastic or bool(fixed) or latest.covers(level, seeds, wanted)
+        )
+        if sound := trustworthy and covered and latest.effective >= wanted:
             evaluator.refuse_unsolved(latest.n_unfinished, len(latest.places))
             break
-        refit = not fixed and _should_refit(rounds, wanted, stochastic)
-        if stochastic and not refit:
+        refit = not fixed and len(rounds) < TUNING.max_rounds
+        if refit := refit and (not covered or _should_refit(rounds, wanted, stochastic)):
+            continue
+        if stochastic:
             # The simulator's own noise sets the efficiency, so only more draws can help.
             evaluator.require((wanted / (latest.effective + 3) - 1) * latest.n_drawn / 3)
-        elif (not refit and max(efficiency, 0) < TUNING.least_efficiency) or (
-            not refit and latest.n_drawn > wanted / TUNING.least_efficiency
+        elif (
+            not covered or min(latest.effective, wanted) < TUNING.least_efficiency * latest.n_drawn
         ):
             break
-    # Each round is unbiased, so by Markov's inequality few are far too high.
-    sound &= latest.log_evidence >= max(r.log_evidence for r in rounds) + np.log(TUNING.markov_risk)
     se = standard_error(max(latest.effective, 1), latest.n_drawn)
     weighted = Particles.join(latest.batches), latest.log_weights, latest.places, latest.n_drawn
     estimate = Estimate("importance", latest.mixture, hints, *weighted, se)
@@ -169,8 +193,6 @@ def _should_refit(rounds: list[_Round], wanted: float, stochastic: bool) -> bool
     first few, a round is dropped only when it is hopeless."""
     latest = rounds[-1]
     efficiency = latest.effective / latest.n_drawn
-    if len(rounds) >= TUNING.max_rounds:
-        return False
     if stochastic:
         return len(rounds) == 1 and 10 * TUNING.least_effective <= latest.effective < wanted / 8
     if len(rounds) > TUNING.adaptive_rounds or len(latest.batches) > 1:

@@ -29,7 +29,7 @@ def find_modes(evaluator: Evaluator, prior: Particles, n_starts: int, given: Arr
     candidates = prior[np.isfinite(prior.log_weight)]
     best = candidates.points[best_first(evaluator, candidates)[: TUNING.least_starts]]
     opaque, modes = is_opaque(evaluator, best), Modes.none(space)
-    optima = centre = modes.optima
+    optima, centre, n_peaks = modes.optima, modes.optima, 0
     extra = space.draw_rare(n_starts, evaluator.rng)
     if given is not None:
         extra = np.vstack([extra, given[:: -(-len(given) // n_starts)]])
@@ -60,19 +60,24 @@ def find_modes(evaluator: Evaluator, prior: Particles, n_starts: int, given: Arr
         # By the Good-Turing estimate, as much is unseen as has been seen only once.
         unseen = normalized(modes.log_masses(space, temperature))[peaks & (modes.hits == 1)].sum()
         improved = optima.costs.min() < earlier_best - TUNING.heavy_log_mass * temperature
-        if wave and _suffices(wave + 1, int(peaks.sum()), modes.n_reaching, unseen, improved):
+        n_earlier, n_peaks = n_peaks, int(peaks.sum())
+        if wave and _suffices(
+            wave + 1, n_peaks, n_peaks > n_earlier, modes.n_reaching, unseen, improved
+        ):
             break
     if len(modes.optima) and target.cost.record_lengths and not opaque:
         modes = _with_facets(evaluator, modes)
     return modes
 
 
-def _suffices(n_waves: int, n_peaks: int, hits: int, unseen: float, improved: bool) -> bool:
+def _suffices(
+    n_waves: int, n_peaks: int, grew: bool, hits: int, unseen: float, improved: bool
+) -> bool:
     # So many descents would not all have missed one of n + 1 modes of like reach.
     enough = hits >= np.log((max(n_peaks, 1) + 1) / TUNING.mode_risk) / np.log1p(
         1 / max(n_peaks, 1)
     )
-    counting = n_peaks > 1 and (not enough or unseen > TUNING.unseen_share)
+    counting = n_peaks > 1 and (grew or not enough or unseen > TUNING.unseen_share)
     if n_peaks > TUNING.max_modes or (counting and n_waves == TUNING.max_waves):
         raise Unfinished(
             f"The fit has at least {n_peaks} separate modes, and more keep turning up. "

@@ -18,12 +18,21 @@ from pymc_falsify.inference.tuning import TUNING
 
 
 def perturbed_fits(evaluator: Evaluator, modes: Modes, level: Level, seeds: Particles) -> Particles:
-    """Those that are about as likely under `level` as the `seeds`, from which they start."""
-    if modes.precisions is None:
-        return seeds[:0]
+    """With the modes themselves: those that are not far less likely under `level` than the `seeds`."""
+    points = modes.optima.points[: TUNING.n_perturbed]
+    if modes.precisions is not None:
+        points = np.vstack([points, _fits(evaluator, modes, level, seeds)])
+    found = evaluator.run(points)
+    return found[level.log_density(found) > level.log_density(seeds).min() - TUNING.perturbed_slack]
+
+
+def _fits(evaluator: Evaluator, modes: Modes, level: Level, seeds: Particles) -> Array:
+    assert modes.precisions is not None
     rng, size = evaluator.rng, len(modes.precisions)
     # Uniform noise of unit variance fills a box, and a sum of many is Gaussian.
     noise = np.sqrt(3) * rng.uniform(-1, 1, (TUNING.n_perturbed, size))
+    # Under a likelihood the ends lie in the tails, where few draws of the usual size would land.
+    noise *= 1 if evaluator.target.terms else rng.uniform(1, TUNING.widest_noise, (len(noise), 1))
     noise *= np.sqrt(modes.temperature(evaluator, seeds, level) * modes.precisions)
 
     def perturbed(fit: Fit, rows: Array) -> Fit:
@@ -41,5 +50,4 @@ def perturbed_fits(evaluator: Evaluator, modes: Modes, level: Level, seeds: Part
         iterations=TUNING.perturbed_iterations,
         first_damping=TUNING.near_damping,
     )
-    found = evaluator.run(optima.points)
-    return found[level.log_density(found) > level.log_density(seeds).min() - 1]
+    return optima.points

@@ -10,16 +10,18 @@ from pymc_falsify.inference.tuning import TUNING
 
 
 def choose_starts(evaluator: Evaluator, candidates: Particles, n: int, modes: Modes) -> Array:
-    """By turns: the least expected draws, the best, and those far from any better one.
+    """By turns: the best draws, the least expected, and in each list those far from any earlier.
 
     The best alone would crowd into the widest basin.
     """
     order = best_first(evaluator, candidates)
     best = order[: min(TUNING.draws_per_start * n, TUNING.max_clustered)]
     folded = modes.symmetry.fold(candidates.points)[0]
-    rankings = [order, best[_most_remote(folded[best] / evaluator.target.space.spread)]]
+    scaled = folded / evaluator.target.space.spread
+    rankings = [order, best[_most_remote(scaled[best])]]
     if len(modes.optima):
-        rankings.insert(0, _least_expected(evaluator, candidates, folded, modes))
+        unexpected = _least_expected(evaluator, candidates, folded, modes)[: len(best)]
+        rankings += [unexpected, unexpected[_most_remote(scaled[unexpected])]]
     turns = np.column_stack([ranking[: min(n, len(best))] for ranking in rankings]).ravel()
     return turns[np.sort(np.unique(turns, return_index=True)[1])[:n]]
 

@@ -1,6 +1,7 @@
 """Fitting a proposal to weighted points. The result does not depend on their units."""
 
 from dataclasses import dataclass, field, replace
+from functools import partial
 
 import numpy as np
 
@@ -56,12 +57,18 @@ def fit_mixture(
         own = points[owners == index], weights[owners == index] / shares[index]
         if index != shares.argmax() and len(own[0]) < TUNING.points_per_term * dimension:
             continue
-        chart = _fit_chart(*own, hints, tuning, thorough, rng)
+        transform = _fit_transform(*own, hints, thorough)
+        options = [_fit_chart(*own, transform, hints, tuning, thorough, rng)]
+        if thorough and transform.links and dimension < TUNING.few_dimensions:
+            # A closed curve is the graph of no function, and many plain components fit it better.
+            options.append(_fit_chart(*own, Chain(), hints, tuning, thorough, rng))
         if modes is not None:
             laplace = modes[[index]] if separate else modes
-            chart = _better(chart, laplace.scaled(1 / laplace.weights.sum()), *own)
-        # A small mode gets more than its share, so that its weight is measured well.
-        charts.append(_widened(chart, shares[index] ** TUNING.share_power, tuning))
+            options.append(
+                Chart(Chain(), laplace.scaled(1 / laplace.weights.sum()) + _ellipsoid(*own))
+            )
+        chart = max(options, key=partial(_merit, *own, None if modes is None else options[-1]))
+        charts.append(_widened(chart, shares[index], tuning))
     total = sum(chart.components.weights.sum() for chart in charts)
     # Where the points thin out, a transform strays from the sheet.
     plain = _heavy_tailed(_ellipsoid(points, weights)).scaled(
@@ -79,15 +86,14 @@ def fit_mixture(
 def _fit_chart(
     points: Array,
     weights: Array,
+    transform: Chain,
     hints: Hints,
     tuning: FitTuning,
     thorough: bool,
     rng: np.random.Generator,
 ) -> Chart:
     """The fitted components, and last the ellipsoid of all the points."""
-    # Even a point of little weight shows where a sheet lies, and how many pieces it has.
-    evened = np.sqrt(weights) / np.sqrt(weights).sum()
-    transform = _fit_transform(points, weights, evened, hints, thorough)
+    evened = _evened(weights)
     flat, dimension, size = transform.forward(points)[0], points.shape[1], 1 / (evened @ evened)
     whole = _ellipsoid(flat, weights)
     entries = dimension * (dimension + 3) * (1 + dimension / TUNING.costly_dimensions)
@@ -101,18 +107,18 @@ def _fit_chart(
     fitted = _maximise((flat - whole.means) @ whole.inverses[0].T, weights, count, tuning, rng)
     means = whole.means + fitted.means @ whole.factors[0].T
     factors, inverses = whole.factors @ fitted.factors, fitted.inverses @ whole.inverses
-    shares = fitted.weights**TUNING.share_power
-    fitted = Ellipsoids(shares / shares.sum(), means, factors, inverses, fitted.freedom)
+    fitted = Ellipsoids(
+        fitted.weights / fitted.weights.sum(), means, factors, inverses, fitted.freedom
+    )
     return Chart(transform, fitted + whole)
 
 
-def _better(chart: Chart, laplace: Ellipsoids, points: Array, weights: Array) -> Chart:
-    """The fit or Laplace's approximation, by Akaike's criterion. That has no sampling noise."""
-    dimension, fitted = points.shape[1], Chart(chart.transform, chart.components[:-1])
-    n_parameters = len(fitted.components) * dimension * (dimension + 3) / 2
-    own, other = (Mixture((c,)).log_density(points) for c in (fitted, Chart(Chain(), laplace)))
-    wins = weights @ (own - other) > n_parameters * (weights @ weights)
-    return chart if wins else Chart(Chain(), laplace + _ellipsoid(points, weights))
+def _merit(points: Array, weights: Array, unfitted: Chart | None, chart: Chart) -> float:
+    """By Akaike's criterion. Laplace's approximation is `unfitted`, and has no sampling noise."""
+    dimension, components = points.shape[1], chart.components[:-1]
+    n_parameters = 0 if chart is unfitted else len(components) * dimension * (dimension + 3) / 2
+    log_densities = Mixture((Chart(chart.transform, components),)).log_density(points)
+    return float(weights @ log_densities - n_parameters * (weights @ weights))
 
 
 def _widened(chart: Chart, weight: float, tuning: FitTuning) -> Chart:
@@ -138,11 +144,9 @@ def _heavy_tailed(whole: Ellipsoids) -> Ellipsoids:
     return replace(whole, freedom=np.array([TUNING.broad_freedom]))
 
 
-def _fit_transform(
-    points: Array, weights: Array, evened: Array, hints: Hints, thorough: bool
-) -> Chain:
+def _fit_transform(points: Array, weights: Array, hints: Hints, thorough: bool) -> Chain:
     """The best of a few changes of basis, each followed by shears and by fitted marginals."""
-    dimension = points.shape[1]
+    dimension, evened = points.shape[1], _evened(weights)
     if len(points) < TUNING.points_per_term * (dimension + 2):
         return Chain()
 
@@ -168,6 +172,11 @@ def _fit_transform(
     return options[int(np.argmax(gains))]
 
 
+def _evened(weights: Array) -> Array:
+    """Even a point of little weight shows where a sheet lies, and where it ends."""
+    return np.sqrt(weights) / np.sqrt(weights).sum()
+
+
 def _thinned(
     points: Array, weights: Array, max_points: int, rng: np.random.Generator
 ) -> tuple[Array, Array]:
@@ -177,8 +186,7 @@ def _thinned(
     points, weights = points[first], np.bincount(place, weights) / weights.sum()
     if len(points) <= max_points:
         return points, weights
-    # Light points are kept more often than their weight, since they mark the outskirts.
-    odds = np.sqrt(weights) / np.sqrt(weights).sum()
+    odds = _evened(weights)
     chosen, counts = np.unique(resample(np.log(odds), max_points, rng), return_counts=True)
     weights = counts * odds[chosen]
     return points[chosen], weights / weights.sum()
