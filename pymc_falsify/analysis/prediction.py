@@ -17,8 +17,8 @@ from pymc_falsify.analysis.bands import POSTERIOR
 from pymc_falsify.analysis.comparison import ClassPrior, compare
 from pymc_falsify.graph.calls import one_call
 from pymc_falsify.graph.contracts import ForwardOp
-from pymc_falsify.graph.named_axes import has_named_axes
 from pymc_falsify.graph.draws import by_draw, evaluate_draws, labelled, model_terms
+from pymc_falsify.graph.named_axes import has_named_axes
 from pymc_falsify.simulators.emulator.stored import emulated_as_in
 
 #: The largest prediction, in numbers: 8 GB.

@@ -105,7 +105,7 @@ def test_duffing_is_never_falsified_by_its_own_data(seed):
 @slow
 @pytest.mark.parametrize("seed", range(10))
 def test_duffing_likelihood_does_not_settle_in_a_local_optimum(seed):
-    """A likelihood survives anywhere, so only the optimiser stands between it and a wrong answer."""
+    """A likelihood survives anywhere, so only the optimiser keeps it from a wrong answer."""
     posterior = with_sample(duffing(pf.Likelihood(0.002), column="noisy_1pct"), seed).posterior
     assert abs(posterior["m"].mean() - 1) <= 4 * posterior["m"].std()
 

@@ -18,7 +18,7 @@ from pymc_falsify.inference.tuning import TUNING
 
 
 def perturbed_fits(evaluator: Evaluator, modes: Modes, level: Level, seeds: Particles) -> Particles:
-    """With the modes themselves: those that are not far less likely under `level` than the `seeds`."""
+    """Such fits and the modes themselves, unless far less likely under `level` than any seed."""
     points = modes.optima.points[: TUNING.n_perturbed]
     if modes.precisions is not None:
         points = np.vstack([points, _fits(evaluator, modes, level, seeds)])

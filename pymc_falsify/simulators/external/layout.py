@@ -12,8 +12,8 @@ import pytensor.tensor as pt
 from pytensor.tensor.variable import TensorVariable
 
 from pymc_falsify.graph.contracts import Array
-from pymc_falsify.graph.named_axes import plain
 from pymc_falsify.graph.inputs import Shape, known_shape
+from pymc_falsify.graph.named_axes import plain
 
 
 @dataclass(frozen=True)
