@@ -18,7 +18,7 @@ import pymc as pm
 import pymc_falsify as pf
 
 #: The defaults were tuned on seeds below this one.
-FIRST_SEED = 100
+FIRST_SEED = 200
 
 
 def model_of(simulator, problem, term):

@@ -180,7 +180,8 @@ class Loop:
         if errors.ratio > EMULATION.final_slack:
             return None
         self.rounds[-1] = replace(self.rounds[-1], errors=errors)
-        outcome = replace(outcome, emulator_se=errors.se, emulator_share=errors.distance)
+        se = EMULATION.understatement * errors.se
+        outcome = replace(outcome, emulator_se=se, emulator_share=errors.distance)
         return with_path_share(outcome, emulated.cautious, self._settings, self._rng)
 
     def _require_progress(self, has_runs_left: bool) -> None:

@@ -49,6 +49,9 @@ class EmulationTuning:
     far_spread: float = 3.0
     #: A share of the prior in which the emulator knows next to nothing counts so many times.
     blind_weight: float = 5.0
+    #: Real errors of the evidence were up to about this many times those of the drawn simulators,
+    #: in which the kernel is taken as known.
+    understatement: float = 1.7
     #: The full sampling measures the errors again, with its own noise.
     final_slack: float = 1.3
     #: From this multiple of the goals on, runs are taken to test the emulator among the survivors.
