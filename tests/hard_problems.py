@@ -182,6 +182,18 @@ def ring():
     return model, np.log(2 * np.pi / 16)
 
 
+def tilted_banana(dimension=8):
+    """A bare density, bent in a direction that is no parameter's own."""
+    with pm.Model() as model:
+        x = stats.ortho_group.rvs(dimension, random_state=0) @ pm.Uniform(
+            "x", -20, 20, shape=dimension
+        )
+        straightened = pt.concatenate([x[:-1], x[-1:] - 0.1 * x[0] ** 2])
+        widths = np.geomspace(1, 0.01, dimension)
+        pm.Potential("y", pm.logp(pm.Normal.dist(0, widths), straightened))
+    return model, -dimension * np.log(40)
+
+
 def saturating_rates():
     """Two rates matter only where they are slow, and are flat over most of ten decades."""
     times = np.linspace(0.1, 3, 10)
@@ -233,6 +245,7 @@ PROBLEMS = {
     "seven corner angles": lambda: corner_angles(7),
     "spike on a slab": spike_on_a_slab,
     "ring": ring,
+    "tilted banana": tilted_banana,
     "saturating rates": saturating_rates,
     "eight schools": eight_schools,
 }

@@ -18,7 +18,6 @@ from pymc_falsify.inference.level import Level
 from pymc_falsify.inference.optimize.modes import Modes
 from pymc_falsify.inference.proposals.fitting import Hints, fit_mixture
 from pymc_falsify.inference.proposals.mixture import Mixture
-from pymc_falsify.inference.proposals.transforms import log_volume
 from pymc_falsify.inference.smc.sampler import spread_out
 from pymc_falsify.inference.tuning import TUNING
 from pymc_falsify.weights import (
@@ -47,8 +46,6 @@ class _Round:
 
     mixture: Mixture
     prior_share: float
-    #: Of the points that the mixture was fitted to.
-    fitted_volume: float = np.inf
     n_drawn: int = 0
     n_unfinished: int = 0
     batches: list[Particles] = field(default_factory=list)
@@ -81,12 +78,6 @@ class _Round:
         n_draws = wanted * self.n_drawn / self.effective
         limit = max(n_draws / TUNING.unseen_draws, TUNING.least_unseen_weight)
         return bool(np.mean(log_weights > np.log(limit)) <= TUNING.unseen_share)
-
-    def has_spread(self) -> bool:
-        """Whether its weighted draws fill more than the points that it was fitted to."""
-        points = self.mixture.symmetry.fold(Particles.join(self.batches).points)[0]
-        growth = log_volume(points, normalized(self.log_weights)) - self.fitted_volume
-        return growth > TUNING.spreading_growth * np.sqrt(points.shape[1] / TUNING.few_dimensions)
 
     def joined_to(self, seeds: Particles, rng: np.random.Generator) -> Particles:
         """The `seeds`, and half as many of its draws, chosen by the root of their weights."""
@@ -199,7 +190,7 @@ def _should_refit(rounds: list[_Round], wanted: float, stochastic: bool) -> bool
         return efficiency < TUNING.poor_efficiency
     worthwhile = wanted > TUNING.refit_payback * latest.effective * (1 + 1 / len(rounds))
     inefficient = efficiency < TUNING.good_efficiency and worthwhile
-    return inefficient or not latest.is_trustworthy() or latest.has_spread()
+    return inefficient or not latest.is_trustworthy()
 
 
 def _fit(
@@ -232,8 +223,7 @@ def _fit(
     )
     # A target that fills much of the prior is best drawn from the prior itself.
     filled = float(np.exp(-max(information, 0)))
-    volume = log_volume(hints.symmetry.fold(particles.points)[0], weights)
-    return _Round(mixture, 1.0 if filled > 0.5 else max(filled, TUNING.least_prior_share), volume)
+    return _Round(mixture, 1.0 if filled > 0.5 else max(filled, TUNING.least_prior_share))
 
 
 def _flattened(log_factors: Array, weights: Array | float = 1.0) -> Array:
