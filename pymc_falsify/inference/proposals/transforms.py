@@ -91,7 +91,9 @@ class Logarithm:
 
     def backward(self, points: Array) -> Array:
         restored = points.copy()
-        restored[:, self.columns] = self.origins + self.signs * np.exp(points[:, self.columns])
+        values = self.origins + self.signs * np.exp(points[:, self.columns])
+        # A draw that rounds onto its origin has no density here, so it must not be made.
+        restored[:, self.columns] = np.where(values == self.origins, np.nan, values)
         return restored
 
 
