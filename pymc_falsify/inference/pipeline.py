@@ -187,7 +187,11 @@ def _measure(
         seeds = Particles.join([seeds, perturbed_fits(evaluator, modes, final, seeds)])
     batch, log_evidence, last_estimate = 2 * size, last.log_evidence, None
     for attempt in range(TUNING.replicate_attempts):
-        sample = reweight(evaluator, final, seeds, modes, settings.wanted, batch, log_evidence)
+        # Replicates are well mixed already, so adapting further to them gains little.
+        rounds = 1 if attempt else TUNING.max_rounds
+        sample = reweight(
+            evaluator, final, seeds, modes, settings.wanted, batch, log_evidence, None, rounds
+        )
         if sample.is_sound:
             return sample.estimate, sample
         # Replicates that all start from one proposal can all miss the same mass. Then they spread

@@ -306,10 +306,10 @@ class Tuning:
     #: Later rounds are dropped only if hopeless, since dropping any biases the evidence a little.
     adaptive_rounds: int = 4
     max_spreadings: int = 2
-    max_rounds: int = 7
+    max_rounds: int = 6
     #: Above the first, refitting cannot pay. Below the last, replicates are cheaper.
     good_efficiency: float = 0.3
-    least_efficiency: float = 0.01
+    least_efficiency: float = 0.03
     #: A new fit is tried only if several times its own cost is still to be drawn.
     refit_payback: float = 3.0
     #: Below these, the next fit is thorough, and its seeds are moved again first.
@@ -348,7 +348,7 @@ class Tuning:
     replicate_se: float = 0.1
     #: Each attempt mixes longer, and must agree with another within so many standard errors.
     replicate_attempts: int = 4
-    replicate_agreement: float = 2.0
+    replicate_agreement: float = 3.0
 
 
 TUNING = Tuning()

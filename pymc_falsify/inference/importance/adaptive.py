@@ -118,6 +118,7 @@ def reweight(
     batch: int,
     log_evidence: float,
     fixed: ImportanceSample | None = None,
+    max_rounds: int = TUNING.max_rounds,
 ) -> ImportanceSample:
     """Draw until the effective size is `wanted`, or it is clear that no mixture gets there.
 
@@ -130,6 +131,9 @@ def reweight(
     hints = (
         fixed.estimate.hints if fixed else modes.hints(evaluator, seeds, level, TUNING.max_modes)
     )
+    # Replicates cost more in more dimensions, so a lower efficiency is then still the better way.
+    dimension = max(evaluator.target.space.dimension, 2 * TUNING.few_dimensions)
+    least_efficiency = TUNING.least_efficiency * 2 * TUNING.few_dimensions / dimension
     thorough, n_spread, covered = False, 0, True
     while True:
         if refit:
@@ -163,15 +167,13 @@ def reweight(
         if sound := trustworthy and covered and latest.effective >= wanted:
             evaluator.refuse_unsolved(latest.n_unfinished, len(latest.places))
             break
-        refit = not fixed and len(rounds) < TUNING.max_rounds
+        refit = not fixed and len(rounds) < max_rounds
         if refit := refit and (not covered or _should_refit(rounds, wanted, stochastic)):
             continue
         if stochastic:
             # The simulator's own noise sets the efficiency, so only more draws can help.
             evaluator.require((wanted / (latest.effective + 3) - 1) * latest.n_drawn / 3)
-        elif (
-            not covered or min(latest.effective, wanted) < TUNING.least_efficiency * latest.n_drawn
-        ):
+        elif not covered or min(latest.effective, wanted) < least_efficiency * latest.n_drawn:
             break
     se = standard_error(max(latest.effective, 1), latest.n_drawn)
     weighted = Particles.join(latest.batches), latest.log_weights, latest.places, latest.n_drawn

@@ -75,7 +75,8 @@ def descend(evaluator: Evaluator, starts: Array) -> Optima:
         setbacks[rows] = np.where(ended, np.inf, slow * (setbacks[rows] + 1))
     heights = cost - _floor(cost)
     prior = steps.prior_cost(space, points)
-    curvatures = hessians * np.where(np.isfinite(cost), heights, 0)[:, None, None]
+    # Rounding can leave a BFGS matrix of a very thin valley indefinite.
+    curvatures = steps.positive(hessians) * np.where(np.isfinite(cost), heights, 0)[:, None, None]
     return replace(optima, costs=cost - prior, gradients=last_gradient, curvatures=curvatures)
 
 

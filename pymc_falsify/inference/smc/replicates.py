@@ -32,7 +32,7 @@ def replicate(
         -(-max(settings.wanted, TUNING.replicate_particles * settings.particles) // count) * count
     )
     level = replace(final, beta=0.0, reference=start.proposal)
-    memory_goal = TUNING.replicate_memory / (1 + attempt)
+    memory_goal = TUNING.replicate_memory / np.sqrt(1 + attempt)
     particles, logs = _temper(evaluator, level, start.hints, count, size, memory_goal)
     # So few replicates need a wider error bar, as in Student's t.
     se = float(normalized(logs).std(ddof=1) * np.sqrt(count) * (1 + 1.3 / (count - 1)))
