@@ -1,6 +1,6 @@
 """A weighted sample of the target, and from it equally weighted draws for each chain."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 import numpy as np
@@ -9,7 +9,7 @@ from pymc_falsify.graph.contracts import Array
 from pymc_falsify.graph.particles import Particles
 from pymc_falsify.inference.proposals.fitting import Hints
 from pymc_falsify.inference.proposals.mixture import Mixture
-from pymc_falsify.results import ChainStats
+from pymc_falsify.results import ChainStats, pool
 from pymc_falsify.weights import effective_size, log_sum, normalized, pareto_k, resample
 
 
@@ -35,6 +35,18 @@ class Estimate:
 
     def agrees_with(self, other: "Estimate", errors: float) -> bool:
         return abs(self.log_evidence - other.log_evidence) <= errors * np.hypot(self.se, other.se)
+
+    def pooled_with(self, other: "Estimate") -> "Estimate":
+        """One sample of both, which must be independent and of one size."""
+        logs, errors = np.array([(each.log_evidence, each.se) for each in (self, other)]).T
+        return replace(
+            self,
+            particles=Particles.join([self.particles, other.particles]),
+            log_weights=np.append(self.log_weights, other.log_weights),
+            places=np.append(self.places, self.n_drawn + other.places),
+            n_drawn=self.n_drawn + other.n_drawn,
+            se=pool(logs, errors)[1],
+        )
 
     def resampled(self, n: int, rng: np.random.Generator) -> Particles:
         return self.particles[resample(self.log_weights, n, rng)]

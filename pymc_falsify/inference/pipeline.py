@@ -197,13 +197,12 @@ def _measure(
         # Replicates that all start from one proposal can all miss the same mass. Then they spread
         # beyond it, and the next proposal, which is fitted to them, gives a larger evidence.
         estimate = replicate(evaluator, final, sample.estimate, settings, attempt)
-        others = [each for each in (sample.estimate, last_estimate) if each is not None]
         wanted = TUNING.replicate_se * max(1, evaluator.target.space.dimension / 20)
-        if estimate.se <= wanted and any(
-            other.se <= 2 * wanted and estimate.agrees_with(other, TUNING.replicate_agreement)
-            for other in others
-        ):
-            return estimate, sample
+        other = last_estimate or sample.estimate
+        if other.se <= 2 * wanted and estimate.agrees_with(other, TUNING.replicate_agreement):
+            answer = estimate.pooled_with(last_estimate) if last_estimate else estimate
+            if answer.se <= wanted:
+                return answer, sample
         seeds, log_evidence, last_estimate = estimate.particles, estimate.log_evidence, estimate
     raise Unfinished(
         "No proposal fits the posterior, and independent populations give evidences that cannot be "

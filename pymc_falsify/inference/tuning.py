@@ -341,8 +341,8 @@ class Tuning:
     n_replicates: int = 16
     replicate_particles: int = 4
     #: Their evidence counts, so their levels are closer and mix better than the search's.
-    replicate_step_share: float = 0.5
-    replicate_memory: float = 0.3
+    replicate_step_share: float = 0.75
+    replicate_memory: float = 0.55
     replicate_sweeps: float = 3.0
     #: The standard error to reach in up to 20 dimensions. It grows in proportion beyond.
     replicate_se: float = 0.1

@@ -1,5 +1,8 @@
 """Narrow and symmetric modes, thin ridges, polytopes, opaque likelihoods and extreme priors."""
 
+from dataclasses import replace
+from functools import reduce
+
 import numpy as np
 import pymc as pm
 import pytest
@@ -19,6 +22,13 @@ from oscillators import FORCED, cubic_quintic
 from small_models import assert_evidence, run
 
 import pymc_falsify as pf
+from pymc_falsify.graph.target import Target
+from pymc_falsify.inference.estimate import Estimate
+from pymc_falsify.inference.evaluator import Evaluator
+from pymc_falsify.inference.level import Level
+from pymc_falsify.inference.options import Settings
+from pymc_falsify.inference.pipeline import History, infer
+from pymc_falsify.inference.smc.replicates import replicate
 
 slow = pytest.mark.slow
 COSTLY = {"linear survivors in 50 dimensions", "unordered means and weights", "opaque potential"}
@@ -43,6 +53,22 @@ def test_no_seed_loses_a_mode(problem):
     model, truth = problem()
     for seed in range(20):
         assert_evidence(run(model, random_seed=seed), truth)
+
+
+@pytest.mark.parametrize("n_attempts", [1, 2])
+def test_replicates_measure_the_evidence_from_a_poor_proposal(n_attempts):
+    model, truth = linear_survivors(6)
+    evaluator = Evaluator(Target(model), np.random.default_rng(0))
+    settings = Settings(draws=500, chains=4, particles=500, thresholds=[])
+    start = infer(evaluator, settings, History()).estimate
+    narrow = [replace(c, components=c.components.scaled(1, 0.7)) for c in start.proposal.charts]
+    start = replace(start, proposal=replace(start.proposal, charts=tuple(narrow)))
+    final = Level.final(evaluator.target)
+    attempts = [replicate(evaluator, final, start, settings, i) for i in range(n_attempts)]
+    found = reduce(Estimate.pooled_with, attempts)
+    assert abs(found.log_evidence - truth) <= 4 * found.se < 0.4
+    draws, chains = found.chains(4, 500, 0, evaluator.rng)
+    assert final.contains(draws).all() and all(0 < c.effective_size <= 500 for c in chains)
 
 
 def test_a_narrow_mode_is_found_beyond_twelve_dimensions():

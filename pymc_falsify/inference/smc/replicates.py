@@ -61,7 +61,7 @@ def _temper(
     log_evidences = np.zeros(count)
     while level.beta < 1:
         log_ratios = visited.log_prior + visited.log_weight - reference.log_density(visited.points)
-        beta = next_beta(log_ratios, level.beta, TUNING.replicate_step_share)
+        beta = next_beta(log_ratios, level.beta, *[TUNING.replicate_step_share] * 2)
         log_weights, level = (beta - level.beta) * log_ratios, replace(level, beta=beta)
         chosen = np.empty(size, dtype=int)
         for index in range(count):

@@ -20,11 +20,13 @@ from pymc_falsify.weights import effective_size
 
 def next_level(target: Target, level: Level, final: Level, visited: Particles) -> Level | None:
     """The furthest that keeps enough effective size, or None if all the particles tie."""
-    visited = visited[level.contains(visited)]
+    visited, last_share = visited[level.contains(visited)], TUNING.last_step * TUNING.step_share
     if np.isinf(level.penalties[: len(target.terms)]).all():
-        return replace(level, beta=next_beta(visited.log_weight, level.beta))
+        return replace(
+            level, beta=next_beta(visited.log_weight, level.beta, TUNING.step_share, last_share)
+        )
     indicators = replace(final, beta=0.0 if target.is_weighted else 1.0)
-    if indicators.contains(visited).mean() >= TUNING.last_step * TUNING.step_share:
+    if indicators.contains(visited).mean() >= last_share:
         return indicators
     excess = level.excess(visited)
     columns = penalised_columns(target, excess)
@@ -44,9 +46,9 @@ def penalised_columns(target: Target, excess: Array) -> Array:
     return np.where(guided, target.leading, np.arange(len(target.terms)))
 
 
-def next_beta(log_weights: Array, beta: float, share: float = TUNING.step_share) -> float:
-    """The next power of the weights, which leaves about that `share` of the effective size."""
-    if effective_size((1 - beta) * log_weights) >= TUNING.last_step * share * len(log_weights):
+def next_beta(log_weights: Array, beta: float, share: float, last_share: float) -> float:
+    """The next power of the weights, which leaves that `share` of the effective size."""
+    if effective_size((1 - beta) * log_weights) >= last_share * len(log_weights):
         return 1.0
     return beta + _largest_step(log_weights, 1 - beta, share)
 
