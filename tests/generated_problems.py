@@ -12,7 +12,7 @@ from scipy import special, stats
 
 import pymc_falsify as pf
 
-FIRST_UNSEEN = 1000
+FIRST_UNSEEN = 2000
 
 
 def rotation(rng, dimension):

@@ -188,12 +188,16 @@ def _measure(
     batch, log_evidence, last_estimate = 2 * size, last.log_evidence, None
     for attempt in range(TUNING.replicate_attempts):
         # Replicates are well mixed already, so adapting further to them gains little.
-        rounds = 1 if attempt else TUNING.max_rounds
+        rounds = 1 if last_estimate else TUNING.max_rounds
         sample = reweight(
             evaluator, final, seeds, modes, settings.wanted, batch, log_evidence, None, rounds
         )
         if sample.is_sound:
             return sample.estimate, sample
+        if not sample.is_within_reach:
+            seeds = Particles.join([seeds, sample.estimate.particles])
+            seeds, last_estimate = spread_out(evaluator, seeds, final, modes, 2 * size), None
+            continue
         # Replicates that all start from one proposal can all miss the same mass. Then they spread
         # beyond it, and the next proposal, which is fitted to them, gives a larger evidence.
         estimate = replicate(evaluator, final, sample.estimate, settings, attempt)

@@ -146,6 +146,12 @@ class Tuning:
     widest_noise: float = 2.2
     #: Those that are so many nats less likely than any seed are dropped.
     perturbed_slack: float = 2.0
+    #: Among a few thousand seeds, so that a twentieth of them is more than `unseen_share`.
+    copies_per_fit: int = 3
+    #: While this share survives, the noise grows so as to fill about three times the volume.
+    reaching_survival: float = 0.8
+    temperature_growth: float = 2.5
+    max_perturbations: int = 4
     #: They start near their optima, so a few steps do. Together they cost about three batches.
     n_perturbed: int = 100
     perturbed_iterations: int = 3
@@ -346,6 +352,8 @@ class Tuning:
     replicate_sweeps: float = 3.0
     #: The standard error to reach in up to 20 dimensions. It grows in proportion beyond.
     replicate_se: float = 0.1
+    #: Replicates do not reach seeds whose log weight is so far above the seeds' median.
+    unreachable_log_weight: float = 10.0
     #: Each attempt mixes longer, and must agree with another within so many standard errors.
     replicate_attempts: int = 4
     replicate_agreement: float = 3.0

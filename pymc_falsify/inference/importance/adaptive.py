@@ -36,6 +36,8 @@ class ImportanceSample:
     prior_share: float
     #: Whether it has the wanted effective size, and an error bar that can be trusted.
     is_sound: bool
+    #: Whether moves from its proposal could reach everywhere that the seeds lie.
+    is_within_reach: bool
     #: Some of its draws, with or without weight.
     examples: Particles
 
@@ -178,7 +180,10 @@ def reweight(
     se = standard_error(max(latest.effective, 1), latest.n_drawn)
     weighted = Particles.join(latest.batches), latest.log_weights, latest.places, latest.n_drawn
     estimate = Estimate("importance", latest.mixture, hints, *weighted, se)
-    return ImportanceSample(estimate, latest.prior_share, sound, examples)
+    log_weights = level.log_density(seeds) - latest.log_density(seeds)
+    remote = log_weights > np.median(log_weights) + TUNING.unreachable_log_weight
+    within_reach = remote.mean() <= TUNING.unseen_share
+    return ImportanceSample(estimate, latest.prior_share, sound, within_reach, examples)
 
 
 def _should_refit(rounds: list[_Round], wanted: float, stochastic: bool) -> bool:

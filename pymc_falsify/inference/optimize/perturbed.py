@@ -19,21 +19,29 @@ from pymc_falsify.inference.tuning import TUNING
 
 def perturbed_fits(evaluator: Evaluator, modes: Modes, level: Level, seeds: Particles) -> Particles:
     """Such fits and the modes themselves, unless far less likely under `level` than any seed."""
-    points = modes.optima.points[: TUNING.n_perturbed]
+    least = level.log_density(seeds).min() - TUNING.perturbed_slack
+    found = [evaluator.run(modes.optima.points[: TUNING.n_perturbed])]
     if modes.precisions is not None:
-        points = np.vstack([points, _fits(evaluator, modes, level, seeds)])
-    found = evaluator.run(points)
-    return found[level.log_density(found) > level.log_density(seeds).min() - TUNING.perturbed_slack]
+        temperature = modes.temperature(evaluator, seeds, level)
+        for _ in range(TUNING.max_perturbations):
+            found.append(evaluator.run(_fits(evaluator, modes, seeds, temperature)))
+            # If nearly all survive, the seeds were too narrow to tell how far survivors reach.
+            surviving = level.contains(found[-1]).mean()
+            if not evaluator.target.terms or surviving < TUNING.reaching_survival:
+                break
+            temperature *= 1 + TUNING.temperature_growth / seeds.points.shape[1]
+    fits = Particles.join(found)
+    return fits[level.log_density(fits) > least]
 
 
-def _fits(evaluator: Evaluator, modes: Modes, level: Level, seeds: Particles) -> Array:
+def _fits(evaluator: Evaluator, modes: Modes, seeds: Particles, temperature: float) -> Array:
     assert modes.precisions is not None
     rng, size = evaluator.rng, len(modes.precisions)
     # Uniform noise of unit variance fills a box, and a sum of many is Gaussian.
     noise = np.sqrt(3) * rng.uniform(-1, 1, (TUNING.n_perturbed, size))
     # Under a likelihood the ends lie in the tails, where few draws of the usual size would land.
     noise *= 1 if evaluator.target.terms else rng.uniform(1, TUNING.widest_noise, (len(noise), 1))
-    noise *= np.sqrt(modes.temperature(evaluator, seeds, level) * modes.precisions)
+    noise *= np.sqrt(temperature * modes.precisions)
 
     def perturbed(fit: Fit, rows: Array) -> Fit:
         slopes, own = fit.slopes.copy(), noise[rows, None]

@@ -82,7 +82,8 @@ def spread_out(
     for _ in range(2):
         visits = _rejuvenate(evaluator, particles, level, modes, Mover(), thorough)[0]
         particles = visits[-1]
-    return Particles.join(visits[::-2])
+    # Moves take the fits back out of the tails, where a proposal is most in need of them.
+    return Particles.join([*visits[::-2], *[fits] * TUNING.copies_per_fit])
 
 
 def _rejuvenate(
