@@ -88,7 +88,7 @@ def infer(evaluator: Evaluator, settings: Settings, history: History) -> Outcome
                 evaluator.tighten()
                 doubt, estimate = "solver error had rejected models that fit", None
         else:
-            approach(evaluator, Modes.none(evaluator.target.space), until_survivor=True)
+            approach(evaluator, modes.optima[:0], prior[:0], until_survivor=True)
             if len(evaluator.survivors):
                 doubt = "the population stalled, yet a model survives"
             elif len(history.searches) > 1 and _gain(evaluator, optimised) < TUNING.stall_progress:
@@ -124,7 +124,7 @@ def search_modes(
             return prior, Modes.none(target.space)
         n_starts = max(TUNING.least_starts, size // TUNING.particles_per_start)
         modes = find_modes(evaluator, prior, n_starts, starts)
-        approach(evaluator, modes, until_survivor)
+        approach(evaluator, modes.optima, prior, until_survivor)
         _refuse_chaos(evaluator, prior, modes)
         while moves_the_fit(evaluator, evaluator.closest[:8], TUNING.passing_shift):
             evaluator.tighten()

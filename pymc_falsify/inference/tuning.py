@@ -167,6 +167,7 @@ class Tuning:
     #: Enough offspring for a covariance, and generations to settle within a thousandth.
     offspring_per_dimension: int = 8
     max_generations: int = 40
+    max_restarts: int = 3
     closest_tolerance: float = 1e-3
 
     # Symmetries.

@@ -5,48 +5,63 @@ Levenberg-Marquardt steps (Pólya's algorithm), and an evolution strategy finish
 measure, whatever that is.
 """
 
+from collections.abc import Sequence
 from functools import partial
 
 import numpy as np
 
 from pymc_falsify.graph.contracts import Array
 from pymc_falsify.graph.cost import Fit
+from pymc_falsify.graph.particles import Particles
 from pymc_falsify.inference.evaluator import Evaluator
 from pymc_falsify.inference.optimize import levenberg_marquardt, steps
-from pymc_falsify.inference.optimize.modes import Modes
+from pymc_falsify.inference.optimize.steps import Optima
 from pymc_falsify.inference.tuning import TUNING
 
 
-def approach(evaluator: Evaluator, modes: Modes, until_survivor: bool) -> None:
-    """Improve `evaluator.closest` as far as it goes, or only until a model survives."""
-    target = evaluator.target
+def approach(evaluator: Evaluator, optima: Optima, draws: Particles, until_survivor: bool) -> None:
+    """Improve `evaluator.closest` as far as it goes, or only until a model survives.
+
+    The smallest worst residual may lie in another basin than the least squares. So besides the
+    `optima`, some of the `draws` set out for it directly.
+    """
+    target, n = evaluator.target, TUNING.n_minimax_starts
 
     def finished() -> bool:
         return until_survivor and len(evaluator.survivors) > 0
 
-    optima = modes.optima[np.argsort(modes.optima.costs)[: TUNING.n_minimax_starts]]
-    evaluator.run(optima.points)
-    if finished() or evaluator.target.space.is_integer.all():
-        return
-    if target.terms and not target.is_stochastic:
-        points = np.vstack([optima.points, evaluator.closest.points[: TUNING.n_minimax_starts]])
-        for power in TUNING.norm_powers:
-            objective = partial(_norm, power=power, n_residuals=target.cost.n_residuals)
+    def follow_norms(points: Array, powers: Sequence[float]) -> None:
+        for power in powers if target.terms and not target.is_stochastic else ():
+            if finished() or not len(points):
+                return
             found = levenberg_marquardt.descend(
                 evaluator,
                 points,
                 with_prior=False,
-                objective=objective,
+                objective=partial(_norm, power=power, n_residuals=target.cost.n_residuals),
                 iterations=TUNING.norm_iterations,
                 first_damping=TUNING.near_damping,
             )
             evaluator.run(found.points)
-            if finished():
-                return
             points = found.points[np.argsort(found.costs)[: max(2, len(points) // 2)]]
-    start = evaluator.closest.points[:1]
-    curvature = levenberg_marquardt.descend(evaluator, start, iterations=1).curvatures[0]
-    _evolve(evaluator, start, curvature, until_survivor)
+
+    best = optima.points[np.argsort(optima.costs)[:n]]
+    evaluator.run(best)
+    if target.space.is_integer.all():
+        return
+    follow_norms(best, TUNING.norm_powers)
+    follow_norms(draws.points[np.argsort(target.shortfall(draws))[:n]], TUNING.norm_powers[1:])
+    for _ in range(TUNING.max_restarts):
+        if finished():
+            return
+        start = evaluator.closest[:1]
+        linearised = levenberg_marquardt.descend(evaluator, start.points, iterations=1)
+        _evolve(evaluator, start.points, linearised.curvatures[0], until_survivor)
+        before, after = (target.shortfall(each)[0] for each in (start, evaluator.closest))
+        if before - after < TUNING.stall_progress * (abs(before) if target.terms else 1):
+            return
+        # It has crossed into another basin.
+        follow_norms(evaluator.closest.points[:1], TUNING.norm_powers[-2:])
 
 
 def _norm(fit: Fit, rows: Array, power: float, n_residuals: int) -> Fit:
