@@ -6,12 +6,15 @@ import re
 import numpy as np
 
 from pymc_falsify.graph.contracts import Array
-from pymc_falsify.io.records import Record, is_number, parse_units, stated_units, to_float
+from pymc_falsify.io.labels import BRACKETED, column_units, is_time, is_unit, seconds_per_unit
+from pymc_falsify.io.records import Record, is_number, to_float
 
 type Row = tuple[int, list[str]]  # a line number and its cells
 
-_SECONDS = {"s": 1.0, "sec": 1.0, "ms": 1e-3, "msec": 1e-3, "min": 60.0}
-_BRACKETED = re.compile(r"[(\[]([^()\[\]]*)[)\]]")
+#: An accelerometer has three axes, so a wider table without times or names may be wrapped rows.
+_MAX_UNNAMED_CHANNELS = 3
+#: Fewer rows than this say nothing by their pattern.
+_ENOUGH_ROWS = 20
 _NUMERIC_LINE = re.compile(r"[-+0-9.,;|\s\"'eEdD]*")
 _NEARLY_A_NUMBER = re.compile(r"[-+(]?[0-9]*[.,][0-9]\S*|[-+]?(nan|inf\w*)|#?n/?a|#\S+[!?]", re.I)
 _COMMENT = re.compile(r"\s*(#(?![A-Z/0]+[!?]|N/A)|%|!|//)")
@@ -22,26 +25,59 @@ def read_columns(lines: list[str], channel: int | str | None) -> Record:
     first = next((i for i, line in enumerate(lines) if _is_data(line)), None)
     if first is None:
         raise ValueError(
-            "there is no PEER or CSMIP header, and no row of numbers alone. "
+            "there is no header of a known agency, and no row of numbers alone. "
             "Remove any column of text, and any units from the cells."
         )
     body = [(n, x) for n, x in enumerate(lines[first:], first + 1) if not _COMMENT.match(x)]
     separator, decimal_comma = _dialect([line for _, line in body if _is_data(line)])
     rows = [(n, cells) for n, line in body if any(cells := _cells(line, separator))]
     table, used = _table(rows, decimal_comma)
-    # A spreadsheet writes an empty cell of a single column so. Above the data it may be spacing.
-    if len(used) == 1 and '""' in lines[first : rows[-1][0]]:
-        raise ValueError(f"line {lines.index('""', first) + 1} is an empty cell. Fill the gap.")
+    if len(used) == 1:
+        _check_single_column(lines, rows, table[:, 0])
     names = _names(lines[:first], separator, used, decimal_comma)
     columns = list(zip(names, table.T, strict=True))
     if len(columns) > 1 and _is_counter(*columns[0]):
         del columns[0]
-    times = [i for i, (name, _) in enumerate(columns) if _is_time(name)]
+    times = [i for i, (name, _) in enumerate(columns) if is_time(name)]
     if not times and len(columns) > 1:
         times = [i for i, (_, column) in enumerate(columns) if (np.diff(column) > 0).mean() > 0.9]
     dt, t0 = _time_step(*columns.pop(times[0]), rows) if times else (None, 0.0)
+    if dt is None and len(columns) > 1:
+        _refuse_wrapped_rows(columns)
     name, values = _choose(columns, channel)
-    return Record(values, _units(name) or stated_units(" ".join(lines[:first])), dt, t0)
+    return Record(values, column_units(name, lines[:first], len(used) == 1), dt, t0)
+
+
+def _check_single_column(lines: list[str], rows: list[Row], values: Array) -> None:
+    """With no times to check it by, a lost or extra sample would go unnoticed."""
+    first, last = rows[0][0], rows[-1][0]
+    # A spreadsheet writes an empty cell of a single column as two quotes.
+    for number in range(max(first - 1, 1), last):
+        if lines[number - 1].strip() == '""':
+            raise ValueError(
+                f"line {number} is an empty cell. Fill the gap, or delete it if it is no sample."
+            )
+    following = len(values) - 1
+    stands_out = following > _ENOUGH_ROWS and values[0] > 10 * np.abs(values[1:]).max()
+    counts_them = values[0] == following > 1 or (stands_out and values[0] >= following - 1)
+    if counts_them and "".join(rows[0][1]).isdecimal():
+        raise ValueError(
+            f"line {first} has {values[0]:g}, which looks like a point count ({following} values "
+            "follow). Delete it, or write it with a decimal point if it is a sample."
+        )
+
+
+def _refuse_wrapped_rows(columns: list[tuple[str, Array]]) -> None:
+    """One series written several values to a row is not several channels."""
+    (name, first), last = columns[0], columns[-1][1]
+    # If each row goes on from the one above, a row's start is nearer that row's end than its start.
+    across, down = np.abs(first[1:] - last[:-1]).mean(), np.abs(np.diff(first)).mean()
+    continues = len(first) > _ENOUGH_ROWS and across < 0.8 * down
+    if continues or (not name and len(columns) > _MAX_UNNAMED_CHANNELS):
+        raise ValueError(
+            f"its rows have {len(columns)} values and no time, so they may be one series that is "
+            "wrapped. Put each sample on a row, or add a time column if they are channels."
+        )
 
 
 def _is_data(line: str) -> bool:
@@ -106,7 +142,7 @@ def _names(
         if not _COMMENT.match(line) and _is_damaged_row(cells, number > filled[0][0]):
             for cell in cells:
                 to_float(cell.replace(",", ".") if decimal_comma else cell, number)
-        only_units = all(_is_unit(cell.strip("()[]")) for cell in cells)
+        only_units = all(is_unit(cell.strip("()[]")) for cell in cells)
         if only_units and not any(names):
             names = [f"({cell.strip('()[]')})" for cell in cells]
         else:
@@ -133,26 +169,17 @@ def _is_damaged_row(cells: list[str], below_text: bool) -> bool:
     if all(n or _NEARLY_A_NUMBER.fullmatch(cell) for n, cell in zip(numbers, cells, strict=True)):
         return True
     # "El Centro, 1940" is a title and "time, 90, 360" is a header.
-    return any(numbers) and below_text and not _is_time(cells[0])
-
-
-def _is_unit(text: str) -> bool:
-    return text.lower() in _SECONDS or parse_units(text) is not None
-
-
-def _is_time(name: str) -> bool:
-    return bool(re.match(r"(t|time|sec|secs|seconds)(?![a-z0-9])(?! (history|series))", name, re.I))
+    return any(numbers) and below_text and not is_time(cells[0])
 
 
 def _is_counter(name: str, column: Array) -> bool:
     """Row numbers. Nobody samples a ground motion once a second."""
     unit = re.search(r"[(\[]", name)
-    return not (_is_time(name) or unit) and bool((np.diff(column) == 1).all())
+    return not (is_time(name) or unit) and bool((np.diff(column) == 1).all())
 
 
 def _time_step(name: str, column: Array, rows: list[Row]) -> tuple[float, float]:
-    factors = [_SECONDS[word] for word in re.findall("[a-z]+", name.lower()) if word in _SECONDS]
-    times = column * (factors[0] if factors else 1)
+    times = column * seconds_per_unit(name)
     dt = (times[-1] - times[0]) / (len(times) - 1)
     # Printed times are rounded, but a lost or repeated row is off by half a step or more.
     if not dt > 0 or np.abs(times - np.linspace(times[0], times[-1], len(times))).max() > dt / 5:
@@ -173,7 +200,7 @@ def _choose(columns: list[tuple[str, Array]], channel: int | str | None) -> tupl
         (name, values)
         for number, (name, values) in enumerate(columns, 1)
         if channel is None
-        or wanted in (str(number), name.lower(), _BRACKETED.sub("", name).strip().lower())
+        or wanted in (str(number), name.lower(), BRACKETED.sub("", name).strip().lower())
     ]
     if len(chosen) != 1:
         listing = ", ".join(f"{n} {name!r:.30}" for n, (name, _) in enumerate(columns[:20], 1))
@@ -181,13 +208,3 @@ def _choose(columns: list[tuple[str, Array]], channel: int | str | None) -> tupl
             f"the file's channels are {listing.replace(" ''", '')}: choose one with channel=."
         )
     return chosen[0]
-
-
-def _units(name: str) -> str | None:
-    """From "acc (g)", "acc [m/s^2]", "acc in g" or "acc_g", but not from "PGA (g) 0.35"."""
-    bracketed = [match[1] for match in _BRACKETED.finditer(name) if match.end() == len(name)]
-    if bracketed and re.fullmatch(r"[cm]?m(/s|/sec)?", bracketed[0].strip(), re.I):
-        raise ValueError(f"the column {name!r:.40} is not an acceleration.")
-    suffix = re.match(r"[a-z]+(?:_|,? in |, ?| / ?| )(.*)", name, re.I)
-    candidates = [*bracketed, name, *(suffix.groups() if suffix else ())]
-    return next(filter(None, map(parse_units, candidates)), None)

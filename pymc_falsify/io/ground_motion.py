@@ -5,13 +5,15 @@ import unicodedata
 from os import PathLike
 from pathlib import Path
 
-from pymc_falsify.io.agencies import read_csmip, read_peer
+from pymc_falsify.io import cosmos, csmip, esm, geonet, knet, peer, smc
 from pymc_falsify.io.columns import read_columns
 from pymc_falsify.io.records import UNITS, Record, parse_units
 from pymc_falsify.simulators.ode import Signal
 
 MAX_BYTES = 100_000_000
 MAX_LINE_LENGTH = 5000
+#: Each reader returns None for a file of another format. GeoNet's first line is also CSMIP's.
+_READERS = (knet.read, esm.read, cosmos.read, smc.read, geonet.read, peer.read, csmip.read)
 
 
 def read_ground_motion(
@@ -21,18 +23,19 @@ def read_ground_motion(
     units: str | None = None,
     dt: float | None = None,
 ) -> Signal:
-    """Read a ground acceleration from a PEER AT2, CSMIP V1 or V2, or plain column file.
+    """Read a ground acceleration from an agency's file or from plain columns.
 
-    The format is told from the contents. What the file does not state must be given; what it does
-    state must agree with what is given.
+    The formats are PEER AT2, CSMIP V1 and V2, COSMOS, USGS SMC, K-NET and KiK-net, ESM and GeoNet.
+    The format is told from the contents, and the record is checked against its header. What the
+    file does not state must be given, and what it does state must agree with what is given.
 
     Parameters
     ----------
     path : str or Path
         A text file of at most 100 MB.
     channel : int or str, optional
-        Which channel, if there are several: a CSMIP channel's number or direction (`1`, `"90"`,
-        `"up"`), or a column's name or number, counting from 1 and leaving out time.
+        Which channel, if there are several: a channel's number or direction (`1`, `"90"`, `"up"`,
+        `"H1"`), or a column's name or number, counting from 1 and leaving out time.
     units : {"g", "m/s2", "cm/s2"}, optional
         The units of the numbers in the file.
     dt : float, optional
@@ -54,7 +57,7 @@ def read_ground_motion(
     path = Path(path)
     try:
         lines = _read_lines(path)
-        record = read_peer(lines, channel) or read_csmip(lines, channel)
+        record = next(filter(None, (read(lines, channel) for read in _READERS)), None)
         return _as_signal(record or read_columns(lines, channel), units and parse_units(units), dt)
     except ValueError as error:
         raise ValueError(f"Cannot read {path.name}: {error}") from None
@@ -78,6 +81,8 @@ def _read_lines(path: Path) -> list[str]:
 
 
 def _as_signal(record: Record, units: str | None, dt: float | None) -> Signal:
+    if record.dt is not None and not record.dt > 0:
+        raise ValueError(f"its time step is {record.dt:g} s, and must be positive.")
     if record.units and units and record.units != units:
         raise ValueError(
             f"it states its units as {record.units}, not {units}. Leave out units=, which "

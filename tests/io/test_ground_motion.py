@@ -89,6 +89,8 @@ def test_published_records_have_their_count_step_and_peak(
         "Units: g\n0 0\n-0.125 0.02\n0.03 0.04\n1.5 0.06",
         '"t";"a [G]"\n"0";"0"\n"0,02";"−0,125"\n"0,04";"0,03"\n"0,06";"1,5"',
         "acc (g),Time (ms)\n0,0\n-0.125,20\n0.03,40\n1.5,60",
+        "acc (g),time (milliseconds)\n0,0\n-0.125,20\n0.03,40\n1.5,60",
+        *(f"t ({u}),a (g)\n0,0\n2e4,-0.125\n4e4,0.03\n6e4,1.5" for u in ("us", "µs")),
         ",time,acc (g)\n0,0,0\n1,0.02,-0.125\n2,0.04,0.03\n3,0.06,1.5",
     ],
 )
@@ -101,6 +103,18 @@ def test_every_spelling_gives_the_same_record(read, text):
 @pytest.mark.parametrize("text", ["0\n-0,125\n0,03\n1,5", "1 0\n2 -0.125\n3 0.03\n4 1.5"])
 def test_decimal_commas_and_row_numbers_are_not_taken_for_times(read, text):
     np.testing.assert_allclose(read(text, units="cm/s2", dt=0.1).values, VALUES / 100)
+
+
+def test_a_wrapped_series_is_told_from_three_channels(read):
+    options = {"units": "m/s2", "dt": 0.01, "channel": 2}
+    waves = np.sin(np.arange(300) * np.array([[0.1], [0.13], [0.2]])).round(4)
+    channels, wrapped = (
+        "\n".join(" ".join(map(str, row)) for row in rows)
+        for rows in (waves.T, waves[0].reshape(-1, 3))
+    )
+    np.testing.assert_array_equal(read(channels, **options).values, waves[1])
+    with pytest.raises(ValueError, match="wrapped"):
+        read(wrapped, **options)
 
 
 def test_a_channel_is_chosen_by_number_direction_or_name(read):
@@ -140,6 +154,22 @@ def test_a_channel_is_chosen_by_number_direction_or_name(read):
         ("NaN,0\n0.1,1\n0.2,0", {"units": "g"}, "line 1 has 'NaN'"),
         ("#DIV/0!\n1\n0", {"units": "g", "dt": 1}, "line 1 has '#DIV/0!'"),
         ('1\n""\n0\n2', {"units": "g", "dt": 1}, "line 2 is an empty cell"),
+        (CSV.replace("time", "time (fortnights)"), {}, "unit of time"),
+        (CSV.replace("time", "time_hours"), {}, "unit of time"),
+        (CSV.replace("time", "time (0.01 s)"), {}, "unit of time"),
+        (CSV.replace("(g)", "(furlongs)"), {"units": "g"}, "unit in 'furlongs' is not known"),
+        (CSV.replace("(g)", "(g x 10^-3)"), {"units": "g"}, "is not known"),
+        (CSV.replace("(g)", "x 1000 (g)"), {}, "is not known"),
+        ("Units: g x 10^-3\n0 1\n0.1 0", {}, "is not known"),
+        ("Units: furlongs\n0 1\n0.1 0", {"units": "g"}, "is not known"),
+        (CSV.replace("acc (g)", "velocity"), {"units": "cm/s2"}, "velocity record"),
+        (CSV.replace("acc (g)", "vel_cm/s"), {"units": "cm/s2"}, "velocity record"),
+        (CSV.replace("acc (g)", "disp"), {"units": "cm/s2"}, "displacement record"),
+        (CSV.replace("(g)", "(counts)"), {"units": "g"}, "uncalibrated counts"),
+        ("VELOCITY TIME SERIES IN UNITS OF CM/S\n0 1\n0.1 0", {"units": "cm/s2"}, "velocity"),
+        ('""\n1.5\n0\n2', {"units": "g", "dt": 1}, "line 1 is an empty cell"),
+        ("3\n0.1\n0\n0.2", {"units": "g", "dt": 1}, "point count"),
+        ("1 2 3 4 5\n0 1 0 1 0", {"units": "g", "dt": 1, "channel": 1}, "wrapped"),
         (CSV.encode("utf-16"), {}, "Save it as UTF-8"),
         ("1 " * 5000, {}, "each sample on a row"),
     ],
