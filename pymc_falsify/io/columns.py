@@ -7,7 +7,7 @@ import numpy as np
 
 from pymc_falsify.graph.contracts import Array
 from pymc_falsify.io.labels import BRACKETED, column_units, is_time, is_unit, seconds_per_unit
-from pymc_falsify.io.records import Record, is_number, to_float
+from pymc_falsify.io.records import NUMBER, Record, is_number, to_float
 
 type Row = tuple[int, list[str]]  # a line number and its cells
 
@@ -17,6 +17,7 @@ _MAX_UNNAMED_CHANNELS = 3
 _ENOUGH_ROWS = 20
 _NUMERIC_LINE = re.compile(r"[-+0-9.,;|\s\"'eEdD]*")
 _NEARLY_A_NUMBER = re.compile(r"[-+(]?[0-9]*[.,][0-9]\S*|[-+]?(nan|inf\w*)|#?n/?a|#\S+[!?]", re.I)
+_NUMBER_AND_WORD = re.compile(rf"(?!dt|npts)[a-z~<>]+\.? ?{NUMBER}|{NUMBER} ?[a-z*?]+", re.I)
 _COMMENT = re.compile(r"\s*(#(?![A-Z/0]+[!?]|N/A)|%|!|//)")
 
 
@@ -57,6 +58,10 @@ def _check_single_column(lines: list[str], rows: list[Row], values: Array) -> No
             raise ValueError(
                 f"line {number} is an empty cell. Fill the gap, or delete it if it is no sample."
             )
+    # A word beside the first number must not turn that row into a second header.
+    above = [line.strip() for line in lines[max(first - 3, 0) : first - 1]]
+    if len(above) == 2 and BRACKETED.search(above[0]) and _NUMBER_AND_WORD.fullmatch(above[1]):
+        to_float(above[1], first - 1)
     following = len(values) - 1
     stands_out = following > _ENOUGH_ROWS and values[0] > 10 * np.abs(values[1:]).max()
     counts_them = values[0] == following > 1 or (stands_out and values[0] >= following - 1)

@@ -170,6 +170,7 @@ def test_a_channel_is_chosen_by_number_direction_or_name(read):
         ('""\n1.5\n0\n2', {"units": "g", "dt": 1}, "line 1 is an empty cell"),
         ("3\n0.1\n0\n0.2", {"units": "g", "dt": 1}, "point count"),
         ("1 2 3 4 5\n0 1 0 1 0", {"units": "g", "dt": 1, "channel": 1}, "wrapped"),
+        ("acc (g)\nabout 0\n0.1\n0.2", {"dt": 1}, "line 2 has 'about 0'"),
         (CSV.encode("utf-16"), {}, "Save it as UTF-8"),
         ("1 " * 5000, {}, "each sample on a row"),
     ],
