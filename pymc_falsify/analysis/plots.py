@@ -175,7 +175,10 @@ def _mark_misses(ax: "Axes", panel: Panel, heights: Any, idata: xr.DataTree) -> 
 
 
 def plot_survivors(
-    result: xr.DataTree, var_names: Sequence[str] | None = None, *, model: pm.Model | None = None
+    result: xr.DataTree,
+    var_names: Sequence[str] | pm.Model | None = None,
+    *,
+    model: pm.Model | None = None,
 ) -> "Figure":
     """A parallel-axis plot of the survivors, over a table's falsified runs or a model's prior.
 
@@ -188,12 +191,15 @@ def plot_survivors(
     result : DataTree
         From `falsify`, with `parameters`, or from a sampler.
     var_names : sequence of str, optional
-        The parameters to show, in order; by default all.
+        The parameters to show, in order; by default all. The model may stand here instead.
     model : pm.Model, optional
         By default the one in context. Without one, a sampled result is drawn without its prior.
     """
     from matplotlib.collections import LineCollection
 
+    # The other plots take the model second, so this one accepts it there too.
+    if isinstance(var_names, pm.Model):
+        var_names, model = None, var_names
     kinds = parameter_lines(result, model)
     known = [str(name) for name in next(iter(kinds.values()))]
     wanted = [var_names] if isinstance(var_names, str) else [str(n) for n in var_names or known]

@@ -39,7 +39,7 @@ def sample_rejection(
     model: pm.Model | None = None,
     random_seed: int | np.random.Generator | None = None,
     cores: int | None = None,
-    progressbar: bool = False,
+    progressbar: bool = True,
     unsolved: options.Unsolved = "stop",
 ) -> xr.DataTree:
     """Test `n_simulations` independent prior draws, and keep the survivors.

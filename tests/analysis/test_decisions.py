@@ -202,6 +202,7 @@ def test_a_sampled_result_answers_what_a_table_s_does(interval):
     for given, kinds in ((model, ["prior", "surviving"]), (None, ["surviving"])):
         legend = pf.plot_survivors(result, model=given).legends[0]
         assert [entry.get_text().split()[0] for entry in legend.get_texts()] == kinds
+    assert len(pf.plot_survivors(result, model).legends[0].get_texts()) == 2
     legend = pf.plot_fit(result, model).legends[0]
     assert not any("envelope" in entry.get_text() for entry in legend.get_texts())
 
