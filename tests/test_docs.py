@@ -1,9 +1,12 @@
+import re
 import runpy
 
 import matplotlib.pyplot as plt
 import pytest
 from locations import ROOT
 from snippets import code_of
+
+import pymc_falsify as pf
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")), *ROOT.glob("docs/*.ipynb")]
 
@@ -14,6 +17,12 @@ def test_the_code_on_each_page_runs(page, tmp_path, monkeypatch):
     (script := tmp_path / "page.py").write_text(code_of(page), encoding="utf-8")
     runpy.run_path(str(script), run_name="__main__")
     plt.close("all")
+
+
+def test_the_api_page_lists_each_public_name_once():
+    text = (ROOT / "docs" / "api.md").read_text(encoding="utf-8")
+    listed = re.findall(r"auto(?:class|function|exception):: (\w+)", text)
+    assert sorted(listed) == sorted(pf.__all__)
 
 
 @pytest.mark.slow
