@@ -41,7 +41,8 @@ def read(lines: list[str], channel: int | str | None) -> Record | None:
     blocks = {index: match for index, line in enumerate(lines) if (match := _BLOCK.match(line))}
     if not blocks and not any(map(_CHANNEL.match, lines)):
         return None  # These are columns, under a title that happens to start alike.
-    channels, headers, previous = [], {}, 0
+    channels: list[Channel] = []
+    headers, previous = {}, 0
     for index, block in blocks.items():
         header, previous = lines[previous:index], index
         if (block["quantity"] or "accel").lower().startswith("acc"):
