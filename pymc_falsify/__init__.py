@@ -1,5 +1,7 @@
 """Model falsification inside PyMC: which models the data cannot reject, and what they predict."""
 
+from typing import TYPE_CHECKING, Any
+
 from pymc_falsify.analysis import (
     bands,
     check_residuals,
@@ -31,7 +33,6 @@ from pymc_falsify.errors.api import (
 )
 from pymc_falsify.graph.stochastic import batched
 from pymc_falsify.inference import (
-    SMC,
     BestFit,
     best_fit,
     next_runs,
@@ -65,6 +66,9 @@ from pymc_falsify.simulators.features import natural_frequencies, peak_frequenci
 from pymc_falsify.simulators.ode import ODE, Signal
 from pymc_falsify.tables import falsify, faulty_sensors, leave_one_out, place_sensors
 from pymc_falsify.threads import use_cores
+
+if TYPE_CHECKING:
+    from pymc_falsify.inference.pymc_kernel import SMC
 
 __all__ = [
     "NMSE",
@@ -129,3 +133,20 @@ __all__ = [
     "survivors",
     "use_cores",
 ]
+
+
+def __getattr__(name: str) -> Any:
+    """Load `SMC` on first use, so that a change in PyMC's SMC kernels can break nothing else."""
+    if name != "SMC":
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    try:
+        from pymc_falsify.inference.pymc_kernel import SMC
+    except ImportError as error:
+        raise ImportError(
+            "pf.SMC does not fit this version of PyMC. Use pf.sample, which is the same sampler."
+        ) from error
+    return SMC
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

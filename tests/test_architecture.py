@@ -5,7 +5,7 @@ import sys
 import pytest
 from locations import ROOT
 
-SHARED = {"graph", "results", "misses", "accumulator", "weights", "threads", "database"}
+SHARED = {"graph", "results", "misses", "accumulator", "weights", "threads", "database", "_compat"}
 #: What each layer may import, besides itself and what is shared.
 LAYERS = {
     "errors": set(),
@@ -63,6 +63,16 @@ def test_one_file_knows_pymcs_smc_interface():
     paths = (ROOT / "pymc_falsify").rglob("*.py")
     users = [path.name for path in paths if any(n.startswith("pymc.smc") for n in imports(path))]
     assert users == ["pymc_kernel.py"]
+
+
+def test_only_compat_imports_private_names_of_pymc_and_pytensor():
+    private = [
+        (path.name, name)
+        for path in PACKAGE.rglob("*.py")
+        for name in imports(path)
+        if name.startswith(("pymc.", "pytensor.")) and "._" in name and path.name != "_compat.py"
+    ]
+    assert not private
 
 
 def test_importing_the_package_loads_nothing_heavy():

@@ -12,9 +12,9 @@ import pymc  # noqa: F401  Its own conversions are registered first.
 import xarray as xr
 from pytensor.graph.basic import Variable
 from pytensor.graph.traversal import graph_inputs
-from pytensor.tensor import _as_tensor_variable
 from pytensor.tensor.variable import TensorConstant
 
+from pymc_falsify._compat import wrap_tensor_conversion
 from pymc_falsify.errors.arrays import is_reordering, labels_of
 
 
@@ -41,4 +41,4 @@ def _noting_labels(convert: Callable[..., Variable]) -> Callable[..., Variable]:
 
 
 for _kind in (pd.Series, pd.DataFrame, xr.DataArray):
-    _as_tensor_variable.register(_kind, _noting_labels(_as_tensor_variable.dispatch(_kind)))
+    wrap_tensor_conversion(_kind, _noting_labels)

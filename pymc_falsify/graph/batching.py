@@ -12,9 +12,7 @@ from typing import Any
 import numpy as np
 import pytensor.scalar as ps
 import pytensor.tensor as pt
-from pymc.logprob.utils import local_check_parameter_to_ninf_switch
 from pytensor.compile.builders import OpFromGraph
-from pytensor.compile.rewriting import inline_ofg_node
 from pytensor.graph.basic import Apply, Constant, Variable
 from pytensor.graph.fg import FunctionGraph
 from pytensor.graph.replace import graph_replace, vectorize_graph
@@ -27,8 +25,10 @@ from pytensor.tensor.elemwise import Elemwise
 from pytensor.tensor.random.op import RandomVariable
 from pytensor.tensor.random.type import RandomGeneratorType
 from pytensor.tensor.sort import SortOp
+from pytensor.tensor.special import LogSoftmax, Softmax
 from pytensor.tensor.variable import TensorVariable
 
+from pymc_falsify._compat import inline_ofg_node, local_check_parameter_to_ninf_switch
 from pymc_falsify.graph.contracts import Array, ForwardOp, TermMarker
 from pymc_falsify.graph.named_axes import lowered, plain, stand_in
 from pymc_falsify.threads import thread_map
@@ -245,7 +245,7 @@ def _function_graph(inputs: list[Variable], outputs: Sequence[Variable]) -> Func
 def _may_lose_precision(node: Apply) -> bool:
     """Whether log(sigmoid(x)) and its kin may be near, which PyMC leaves to graph rewrites."""
     scalar_op = getattr(node.op, "scalar_op", None)
-    return isinstance(scalar_op, ps.Sigmoid | ps.Erf) or "Softmax" in type(node.op).__name__
+    return isinstance(scalar_op, ps.Sigmoid | ps.Erf) or isinstance(node.op, Softmax | LogSoftmax)
 
 
 def _is_thread_safe(node: Apply) -> bool:

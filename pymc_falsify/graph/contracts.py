@@ -8,12 +8,10 @@ A *forward Op* is a simulator. It takes a whole population at once and says, for
 whether the run finished.
 """
 
-import warnings
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from enum import IntEnum
-from functools import cache
 from typing import Any, ClassVar, Protocol, Self
 
 import numpy as np
@@ -22,9 +20,9 @@ from numpy.typing import NDArray
 from pytensor.gradient import DisconnectedType
 from pytensor.graph.basic import Apply
 from pytensor.graph.op import Op
-from pytensor.graph.replace import _vectorize_node
 from pytensor.tensor.variable import TensorVariable
 
+from pymc_falsify._compat import register_vectorize
 from pymc_falsify.database import Database
 
 type Array = NDArray[Any]
@@ -222,23 +220,12 @@ class ForwardOp(Op):
         raise NotImplementedError
 
 
-@cache
-def call_python_from_numba(op_type: type[Op]) -> None:
-    """Let compiled graphs run such an Op's `perform`. Call it late: numba is slow to import."""
-    from pytensor.link.numba.dispatch.basic import generate_fallback_impl, numba_funcify
-
-    @numba_funcify.register(op_type)
-    def call_python(op: Op, node: Apply, **kwargs: Any) -> Any:
-        with warnings.catch_warnings(action="ignore"):  # calling Python is the purpose
-            return generate_fallback_impl(op, node)
-
-
-@_vectorize_node.register(TermMarker)
+@register_vectorize(TermMarker)
 def _vectorize_marker(op: TermMarker, node: Apply, *inputs: TensorVariable) -> Apply:
     return op.make_node(*inputs)
 
 
-@_vectorize_node.register(ForwardOp)
+@register_vectorize(ForwardOp)
 def _vectorize_forward(op: ForwardOp, node: Apply, *inputs: TensorVariable) -> Apply:
     batched = [new.ndim > old.ndim for old, new in zip(node.inputs, inputs, strict=True)]
     if np.any(np.delete(batched, 1)):

@@ -8,15 +8,14 @@ import pymc as pm
 import pytensor.tensor as pt
 import xarray as xr
 from pymc.distributions.simulator import SimulatorRV
-from pymc.logprob.abstract import MeasurableOp
 from pymc.logprob.basic import conditional_logp
-from pymc.logprob.utils import replace_rvs_by_values
 from pytensor.compile import SharedVariable
 from pytensor.graph.basic import Constant, Variable, clone_get_equiv
 from pytensor.graph.replace import graph_replace
 from pytensor.graph.traversal import ancestors, applys_between, graph_inputs
 from pytensor.tensor.variable import TensorVariable
 
+from pymc_falsify._compat import MeasurableOp, replace_rvs_by_values
 from pymc_falsify.graph.batching import BatchFunction
 from pymc_falsify.graph.contracts import Array, ForwardOp, Status, Term, TermMarker
 from pymc_falsify.graph.stand_ins import stand_in

@@ -3,12 +3,12 @@
 from typing import Any
 
 import numpy as np
-from pymc.pytensorf import resolve_shapes
 from pytensor.compile import SharedVariable
 from pytensor.graph.basic import Constant, Variable
 from pytensor.graph.traversal import graph_inputs
 from pytensor.tensor.variable import TensorVariable
 
+from pymc_falsify._compat import resolve_shapes
 from pymc_falsify.graph.batching import evaluate
 from pymc_falsify.graph.contracts import Array
 

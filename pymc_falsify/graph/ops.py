@@ -10,11 +10,12 @@ from pytensor.gradient import grad
 from pytensor.graph.basic import Apply, Variable
 from pytensor.graph.fg import FunctionGraph
 from pytensor.graph.op import Op
-from pytensor.graph.replace import _vectorize_node, graph_replace
+from pytensor.graph.replace import graph_replace
 from pytensor.graph.rewriting.basic import dfs_rewriter, node_rewriter
 from pytensor.tensor.variable import TensorVariable
 
-from pymc_falsify.graph.contracts import Array, TermMarker, call_python_from_numba
+from pymc_falsify._compat import call_python_from_numba, register_vectorize
+from pymc_falsify.graph.contracts import Array, TermMarker
 
 
 class Computed(Op):
@@ -64,7 +65,7 @@ class Computed(Op):
         return graph_replace(gradients, dict(zip(slots, inputs, strict=True)), strict=False)
 
 
-@_vectorize_node.register(Computed)
+@register_vectorize(Computed)
 def _vectorize_computed(op: Computed, node: Apply, *inputs: TensorVariable) -> Apply:
     gains = [new.ndim - old.ndim for old, new in zip(node.inputs, inputs, strict=True)]
     earlier = op.leading or [0] * len(inputs)

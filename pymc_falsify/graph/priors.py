@@ -14,6 +14,7 @@ from pytensor.tensor.random.basic import BernoulliRV, CategoricalRV
 from pytensor.tensor.random.type import RandomGeneratorType
 from pytensor.tensor.variable import TensorVariable
 
+from pymc_falsify._compat import resolve_shapes
 from pymc_falsify.graph.batching import BatchFunction
 from pymc_falsify.graph.contracts import Array
 
@@ -92,7 +93,7 @@ def with_even_odds(expressions: list[TensorVariable]) -> list[Variable] | None:
 
 def dirichlet_in_logs(rv: TensorVariable) -> TensorVariable:
     """The logarithms of a Dirichlet draw, up to a constant. Small shares would round to 0."""
-    shapes = pt.broadcast_to(rv.owner.inputs[2], pm.pytensorf.resolve_shapes(list(rv.shape)))
+    shapes = pt.broadcast_to(rv.owner.inputs[2], resolve_shapes(list(rv.shape)))
     uniform = pm.Uniform.dist(pt.zeros_like(shapes), 1)
     return pt.log(pm.Gamma.dist(shapes + 1, 1)) + pt.log(uniform) / shapes
 

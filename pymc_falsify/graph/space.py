@@ -19,13 +19,13 @@ from pymc.logprob.basic import transformed_conditional_logp
 from pymc.logprob.transforms import (
     SimplexTransform,
 )
-from pymc.logprob.utils import replace_rvs_by_values
 from pytensor.graph.fg import FunctionGraph
 from pytensor.graph.replace import graph_replace
 from pytensor.graph.traversal import graph_inputs
 from pytensor.tensor.random.basic import DirichletRV, UniformRV
 from pytensor.tensor.variable import TensorVariable
 
+from pymc_falsify._compat import replace_rvs_by_values
 from pymc_falsify.graph.batching import BatchFunction, evaluate
 from pymc_falsify.graph.contracts import Array
 from pymc_falsify.graph.draws import evaluate_draws

@@ -8,10 +8,10 @@ import pytensor.tensor as pt
 from pymc.distributions.simulator import SimulatorRV
 from pytensor.graph.basic import Apply, Variable
 from pytensor.graph.op import Op
-from pytensor.graph.replace import _vectorize_node
 from pytensor.tensor.type_other import NoneTypeT
 from pytensor.tensor.variable import TensorVariable
 
+from pymc_falsify._compat import register_vectorize
 from pymc_falsify.graph.contracts import Array
 
 
@@ -71,7 +71,7 @@ def _without_padding(parameter: Array, core_ndim: int) -> Array:
     return parameter
 
 
-@_vectorize_node.register(Simulate)
+@register_vectorize(Simulate)
 def _vectorize(op: Simulate, node: Apply, *inputs: Variable) -> Apply:
     parameters = [
         new if new.ndim > old.ndim else new[None]

@@ -24,6 +24,7 @@ from pytensor.tensor.shape import SpecifyShape
 from pytensor.tensor.variable import TensorVariable
 
 from pymc_falsify import results
+from pymc_falsify._compat import simulator_functions
 from pymc_falsify.graph.batching import BatchFunction, evaluate
 from pymc_falsify.graph.contracts import Array, ForwardOp, Status, Term, TermMarker
 from pymc_falsify.graph.cost import Cost
@@ -291,7 +292,7 @@ def _identity(
         (observed,) = evaluate(model.rvs_to_values[variable])
         op = variable.owner.op
         if isinstance(op, SimulatorRV):
-            names = [getattr(f, "__name__", type(f).__name__) for f in (op._distance, op._sum_stat)]
+            names = [getattr(f, "__name__", type(f).__name__) for f in simulator_functions(op)]
             terms.append(
                 {
                     "rule": f"Simulator distance {names[0]} of {names[1]}",

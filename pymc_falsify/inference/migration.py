@@ -15,9 +15,9 @@ import numpy as np
 import pytensor.tensor as pt
 import xarray as xr
 from pymc.logprob.transforms import CircularTransform, IntervalTransform
-from pymc.logprob.utils import replace_rvs_by_values
 
 from pymc_falsify import results
+from pymc_falsify._compat import replace_rvs_by_values
 from pymc_falsify.database import Database
 from pymc_falsify.graph.batching import BatchFunction
 from pymc_falsify.graph.contracts import Array

@@ -1,15 +1,19 @@
 """A term as an observed variable of a PyMC model."""
 
 from collections.abc import Sequence
-from traceback import walk_stack
 from typing import Any
 
 import numpy as np
 import pymc as pm
-from pymc.distributions.distribution import SymbolicRandomVariable, _support_point
-from pymc.logprob.abstract import _logprob
+from pymc.distributions.distribution import SymbolicRandomVariable
 from pymc.pytensorf import collect_default_updates
 
+from pymc_falsify._compat import (
+    log_likelihood_request,
+    register_logprob,
+    register_support_point,
+    set_print_name,
+)
 from pymc_falsify.errors.laws import Graph
 from pymc_falsify.graph.batching import evaluate
 from pymc_falsify.graph.inputs import known_shape
@@ -82,7 +86,7 @@ class UnfalsifiedRV(SymbolicRandomVariable):
         return super().__hash__()
 
 
-@_logprob.register(UnfalsifiedRV)
+@register_logprob(UnfalsifiedRV)
 def _log_term(op: UnfalsifiedRV, values: Any, prediction: Graph, *rest: Graph, **_: Any) -> Graph:
     if not op.rule.exact:
         _refuse_pointwise_likelihood(op.rule)
@@ -95,21 +99,19 @@ def _refuse_pointwise_likelihood(rule: Scorer) -> None:
     PyMC asks for it as for any log density, so only the call stack can tell. Its samplers' own
     calls go through, since an error there would lose their draws.
     """
-    for frame, _ in walk_stack(None):
-        if frame.f_code is pm.compute_log_likelihood.__code__ and frame.f_back is not None:
-            if frame.f_back.f_globals.get("__name__", "").startswith("pymc."):
-                return
-            model, names = pm.modelcontext(frame.f_locals["model"]), frame.f_locals["var_names"]
-            ops = [rv.owner.op for rv in model.observed_RVs if names is None or rv.name in names]
-            if all(isinstance(op, UnfalsifiedRV) and not op.rule.exact for op in ops):
-                raise TypeError(
-                    f"{type(rule).__name__} is a falsifier, which gives one verdict on all the "
-                    "measurements and no likelihood for each, so az.loo cannot use it. Rank its "
-                    "classes with pf.compare, or sample under pf.Likelihood."
-                )
+    if (request := log_likelihood_request()) is None:
+        return
+    model, names = request
+    ops = [rv.owner.op for rv in model.observed_RVs if names is None or rv.name in names]
+    if all(isinstance(op, UnfalsifiedRV) and not op.rule.exact for op in ops):
+        raise TypeError(
+            f"{type(rule).__name__} is a falsifier, which gives one verdict on all the "
+            "measurements and no likelihood for each, so az.loo cannot use it. Rank its "
+            "classes with pf.compare, or sample under pf.Likelihood."
+        )
 
 
-@_support_point.register(UnfalsifiedRV)
+@register_support_point(UnfalsifiedRV)
 def _prediction(op: UnfalsifiedRV, variable: Graph, prediction: Graph, *rest: Graph) -> Graph:
     return prediction
 
@@ -131,7 +133,7 @@ def _random_measurements(rule: Scorer, prediction: Graph) -> Graph:
         extended_signature=f"{','.join(cores)}{streams}->{cores[0]}{streams}",
     )
     op.rule = bound
-    op._print_name = type(rule).__name__, rf"\operatorname{{{type(rule).__name__}}}"
+    set_print_name(op, type(rule).__name__)
     return op(*parameters, *updates)
 
 

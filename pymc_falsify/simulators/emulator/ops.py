@@ -12,7 +12,8 @@ from pytensor.graph.fg import FunctionGraph
 from pytensor.graph.rewriting.basic import dfs_rewriter, node_rewriter
 from pytensor.tensor.variable import TensorVariable
 
-from pymc_falsify.graph.contracts import Array, ForwardOp, Status, call_python_from_numba
+from pymc_falsify._compat import call_python_from_numba
+from pymc_falsify.graph.contracts import Array, ForwardOp, Status
 from pymc_falsify.graph.inputs import Shape
 from pymc_falsify.graph.ops import Computed
 from pymc_falsify.simulators.emulator.surrogate import Surrogate, count_directions

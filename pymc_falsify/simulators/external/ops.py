@@ -11,8 +11,9 @@ from pytensor.graph.basic import Apply, Variable
 from pytensor.graph.fg import FunctionGraph
 from pytensor.graph.rewriting.basic import dfs_rewriter, node_rewriter
 
+from pymc_falsify._compat import call_python_from_numba
 from pymc_falsify.database import Database
-from pymc_falsify.graph.contracts import Array, ForwardOp, call_python_from_numba
+from pymc_falsify.graph.contracts import Array, ForwardOp
 from pymc_falsify.simulators.external.layout import Layout
 
 if TYPE_CHECKING:

@@ -1,0 +1,81 @@
+"""The parts of PyMC and PyTensor that we use and that they do not promise to keep.
+
+`tests/test_compat.py` checks what we assume of each, so a new version fails there by name. Two
+adapters keep their own, because nothing else may load them: `inference/pymc_kernel` has PyMC's SMC
+kernel, and `simulators/ode/native` has the linking of ODEs into numba's graphs.
+"""
+
+import warnings
+from collections.abc import Callable, Sequence
+from functools import cache
+from traceback import walk_stack
+from typing import Any
+
+import pymc as pm
+from pymc.distributions.distribution import _support_point
+from pymc.logprob.abstract import MeasurableOp, _logprob
+from pymc.logprob.utils import local_check_parameter_to_ninf_switch, replace_rvs_by_values
+from pymc.pytensorf import resolve_shapes
+from pytensor.compile.rewriting import inline_ofg_node
+from pytensor.graph.basic import Apply
+from pytensor.graph.op import Op
+from pytensor.graph.replace import _vectorize_node
+from pytensor.tensor import _as_tensor_variable
+from pytensor.tensor.subtensor import unflatten_index_variables
+
+__all__ = [
+    "MeasurableOp",
+    "call_python_from_numba",
+    "inline_ofg_node",
+    "local_check_parameter_to_ninf_switch",
+    "log_likelihood_request",
+    "register_logprob",
+    "register_support_point",
+    "register_vectorize",
+    "replace_rvs_by_values",
+    "resolve_shapes",
+    "set_print_name",
+    "simulator_functions",
+    "unflatten_index_variables",
+    "wrap_tensor_conversion",
+]
+
+register_logprob = _logprob.register
+register_support_point = _support_point.register
+register_vectorize = _vectorize_node.register
+
+
+def wrap_tensor_conversion(kind: type, wrapper: Callable[[Any], Any]) -> None:
+    """Replace the function by which PyTensor makes a tensor of a `kind` with `wrapper` of it."""
+    _as_tensor_variable.register(kind, wrapper(_as_tensor_variable.dispatch(kind)))
+
+
+def simulator_functions(op: Op) -> tuple[Any, Any]:
+    """The distance and the summary statistic of a `pm.Simulator`."""
+    return op._distance, op._sum_stat
+
+
+def set_print_name(op: Op, name: str) -> None:
+    """Name a distribution in PyMC's text and LaTeX descriptions of a model."""
+    op._print_name = name, rf"\operatorname{{{name}}}"
+
+
+def log_likelihood_request() -> tuple[pm.Model, Sequence[str] | None] | None:
+    """The model and `var_names` of a user's own call of `pm.compute_log_likelihood`, if in one."""
+    for frame, _ in walk_stack(None):
+        if frame.f_code is pm.compute_log_likelihood.__code__ and frame.f_back is not None:
+            if frame.f_back.f_globals.get("__name__", "").startswith("pymc."):
+                return None
+            return pm.modelcontext(frame.f_locals["model"]), frame.f_locals["var_names"]
+    return None
+
+
+@cache
+def call_python_from_numba(op_type: type[Op]) -> None:
+    """Let compiled graphs run such an Op's `perform`. Call it late: numba is slow to import."""
+    from pytensor.link.numba.dispatch.basic import generate_fallback_impl, numba_funcify
+
+    @numba_funcify.register(op_type)
+    def call_python(op: Op, node: Apply, **kwargs: Any) -> Any:
+        with warnings.catch_warnings(action="ignore"):  # Calling Python is the purpose.
+            return generate_fallback_impl(op, node)
