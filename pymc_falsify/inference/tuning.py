@@ -84,6 +84,8 @@ class Tuning:
     negligible_log_mass: float = 15.0
     #: Survivors reach about three standard deviations of the errors, which is ten in variance.
     falsifier_temperature: float = 10.0
+    #: Times the standard deviation of a stochastic simulator's cost, which is added to that.
+    noise_temperature: float = 3.0
     #: A direction whose posterior is over a tenth as wide as its prior may be a ridge.
     ridge_curvature: float = 100.0
     #: Of second differences at `probe_length`, relative to the steepest curvature.
@@ -96,6 +98,8 @@ class Tuning:
     probe_length: float = 1e-4
     #: A stochastic simulator may be rough even with its noise held fixed.
     noisy_probe_length: float = 0.02
+    #: Under noise a descent never settles, so it ends after the steps that a smooth one needs.
+    noisy_iterations: int = 12
     #: A descent from the prior starts cautiously, and one from near an optimum does not.
     first_damping: float = 0.1
     near_damping: float = 1e-5

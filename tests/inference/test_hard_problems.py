@@ -71,6 +71,20 @@ def test_replicates_measure_the_evidence_from_a_poor_proposal(n_attempts):
     assert final.contains(draws).all() and all(0 < c.effective_size <= 500 for c in chains)
 
 
+def test_a_simulators_noise_is_not_taken_for_many_modes():
+    @pf.batched
+    def simulator(rng, mean, spread, size):
+        return rng.normal(mean, spread, size)
+
+    data = np.random.default_rng(0).normal(1, 2, 200)
+    with pm.Model() as model:
+        parameters = pm.Normal("mean", 0, 5), pm.HalfNormal("spread", 5)
+        pm.Simulator("y", simulator, *parameters, sum_stat="sort", epsilon=1, observed=data)
+    idata = run(model, draws=100)
+    assert abs(idata.posterior["mean"].mean() - data.mean()) < 4 * 0.16 / np.sqrt(200)
+    assert pf.evidence(idata).n_simulations < 100_000
+
+
 def test_a_narrow_mode_is_found_beyond_twelve_dimensions():
     model, truth = narrow_heavy_mode(16, share=0.5, narrow=0.2)
     idata = run(model, draws=250)

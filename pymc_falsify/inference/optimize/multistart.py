@@ -50,9 +50,11 @@ def find_modes(evaluator: Evaluator, prior: Particles, n_starts: int, given: Arr
         if opaque:
             modes = _with_measured_curvature(evaluator, modes, temperature)
         heavy, peaks = _classify(evaluator, modes, temperature)
-        if peaks[0] and peaks.sum() > 1:
+        # Copies need no confirming, since each map is tested.
+        copies = heavy & modes.isolated(target.cost) if target.is_stochastic else peaks
+        if copies[0] and copies.sum() > 1:
             centre = centre if modes.symmetry.groups else modes.optima[:1]
-            symmetry = find_symmetry(evaluator, centre, modes.optima.points[peaks], modes.symmetry)
+            symmetry = find_symmetry(evaluator, centre, modes.optima.points[copies], modes.symmetry)
             if symmetry is not modes.symmetry:
                 modes = Modes.cluster(space, optima, symmetry, temperature)
                 heavy, peaks = _classify(evaluator, modes, temperature)
@@ -105,6 +107,8 @@ def _with_facets(evaluator: Evaluator, modes: Modes) -> Modes:
 def descend(evaluator: Evaluator, starts: Array, opaque: bool) -> Optima:
     if opaque:
         return quasi_newton.descend(evaluator, starts)
+    if evaluator.target.is_stochastic:
+        return levenberg_marquardt.descend(evaluator, starts, iterations=TUNING.noisy_iterations)
     cost = evaluator.target.cost
     long = max(cost.record_lengths, default=0) >= TUNING.long_record * len(cost.columns)
     # The start of a record can also mislead, so some descents fit the whole from the outset.
@@ -127,11 +131,18 @@ def is_opaque(evaluator: Evaluator, points: Array) -> bool:
 
 def _mode_temperature(evaluator: Evaluator, optima: Optima) -> float:
     """The rise in cost, per nat of mass, by which optima are told apart and weighed."""
-    target = evaluator.target
+    target, noise = evaluator.target, 0.0
+    if target.is_stochastic:
+        # Each descent ends at the optimum of its own noise, so they scatter that much more.
+        costs = evaluator.fits(optima.points[[[optima.costs.argmin()]] * TUNING.n_checked]).cost
+        noise = TUNING.noise_temperature * np.std(
+            np.where(np.isfinite(costs), costs, optima.costs.min())
+        )
     if not target.terms:
-        return 1.0
+        return float(1 + noise)
     # A falsified class is judged on the scale of its own misfit.
-    return TUNING.falsifier_temperature * max(1, 2 * optima.costs.min() / target.cost.n_residuals)
+    misfit = max(1, 2 * optima.costs.min() / target.cost.n_residuals)
+    return float(TUNING.falsifier_temperature * misfit + noise)
 
 
 def _classify(evaluator: Evaluator, modes: Modes, temperature: float) -> tuple[Array, Array]:
@@ -139,8 +150,8 @@ def _classify(evaluator: Evaluator, modes: Modes, temperature: float) -> tuple[A
     space, cost = evaluator.target.space, evaluator.target.cost
     log_masses = modes.log_masses(space, temperature)
     isolated = modes.isolated(cost) & (len(cost.index_columns) == 0)
-    if not evaluator.target.is_stochastic:
-        isolated &= modes.optima.converged
+    # Under noise no descent settles, and only a second one at the same place confirms it.
+    isolated &= modes.hits > 1 if evaluator.target.is_stochastic else modes.optima.converged
     heavy = log_masses > log_masses[0] - TUNING.heavy_log_mass
     return heavy, heavy & isolated
 
