@@ -1,5 +1,7 @@
 """Drawing from a model's priors, a population at a time."""
 
+from typing import Any
+
 import numpy as np
 import pymc as pm
 import pytensor.tensor as pt
@@ -62,6 +64,24 @@ class Drawer:
         invalid = [np.full(value.shape, np.nan) for value in next(iter(rows.values()))]
         drawn = [rows.get(index, invalid) for index in range(n)]
         return [np.concatenate(column) for column in zip(*drawn, strict=True)]
+
+
+class UniformDrawer:
+    """The same as a `Drawer` of independent uniform variables, with their `bounds` in a row."""
+
+    def __init__(self, lower: list[Array], upper: list[Array], shapes: list[Any]) -> None:
+        self._variables = list(zip(lower, upper, shapes, strict=True))
+        self.bounds = [
+            np.concatenate(
+                [np.broadcast_to(v[side], v[2]).ravel() for v in self._variables], dtype=float
+            )
+            for side in (0, 1)
+        ]
+
+    def __call__(self, n: int, rng: np.random.Generator) -> list[Array]:
+        streams = [np.random.default_rng(rng.integers(2**63)) for _ in self._variables]
+        pairs = zip(streams, self._variables, strict=True)
+        return [stream.uniform(low, high, (n, *shape)) for stream, (low, high, shape) in pairs]
 
 
 def _has_loop(outputs: list[TensorVariable]) -> bool:

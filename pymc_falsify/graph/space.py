@@ -29,10 +29,11 @@ from pymc_falsify._compat import replace_rvs_by_values
 from pymc_falsify.graph.batching import BatchFunction, evaluate
 from pymc_falsify.graph.contracts import Array
 from pymc_falsify.graph.draws import evaluate_draws
-from pymc_falsify.graph.inputs import is_data
+from pymc_falsify.graph.inputs import is_data, known_shape
 from pymc_falsify.graph.named_axes import has_named_axes, lowered, stand_in
 from pymc_falsify.graph.priors import (
     Drawer,
+    UniformDrawer,
     dirichlet_in_logs,
     dirichlet_log_density,
     with_even_odds,
@@ -81,7 +82,8 @@ class Space:
         pieces.append([p for p, d in zip(priors, self._discrete, strict=True) if not d])
         self._prior_graphs = [pt.add(*piece) for piece in pieces if piece]
 
-        self._drawer = Drawer(self._random_values())
+        self._uniform = self._uniform_priors()
+        self._drawer = self._uniform or Drawer(self._random_values())
         self.shapes = [value.shape[1:] for value in self._drawer(8, np.random.default_rng(0))]
         self._edges = np.cumsum([0] + [int(np.prod(shape)) for shape in self.shapes])
         self.dimension = int(self._edges[-1])
@@ -130,8 +132,8 @@ class Space:
         return arrays
 
     def log_prior(self, points: Array) -> Array:
-        if self._box is not None:
-            lower, upper = self._box
+        if self._uniform is not None:
+            lower, upper = self._uniform.bounds
             inside = ((points >= lower) & (points <= upper)).all(axis=1)
             return np.where(inside, -np.log(upper - lower).sum(), -np.inf)
         resolved = np.clip(points, *self._resolved)
@@ -142,18 +144,17 @@ class Space:
             np.subtract.at(total, rows, beyond * self._decay(resolved[rows], columns))
         return np.where(np.isfinite(total), total, -np.inf)
 
-    @cached_property
-    def _box(self) -> tuple[Array, Array] | None:
-        """The ends of priors that are all uniform. That usual case needs no graph."""
+    def _uniform_priors(self) -> UniformDrawer | None:
+        """Priors that are all uniform, as is usual, need no graph, which takes long to build."""
         if any(
             not isinstance(rv.owner.op, UniformRV) or transform or not is_data(*rv.owner.inputs[2:])
             for rv, transform in self._transforms.items()
         ):
             return None
+        shapes = [known_shape(rv) for rv in self.variables]
         ends = evaluate(*(end for rv in self.variables for end in rv.owner.inputs[2:]))
-        pairs = zip(ends, [shape for shape in self.shapes for _ in "lu"], strict=True)
-        flat = [np.broadcast_to(end, shape).ravel() for end, shape in pairs]
-        return np.concatenate(flat[::2], dtype=float), np.concatenate(flat[1::2], dtype=float)
+        drawer = UniformDrawer(ends[::2], ends[1::2], shapes)
+        return drawer if np.less(*drawer.bounds).all() else None
 
     @cached_property
     def _log_priors(self) -> list[BatchFunction]:
@@ -187,7 +188,7 @@ class Space:
 
     def draw_rare(self, n: int, rng: np.random.Generator) -> Array:
         """Up to `n` draws in which a prior's rarest components are as likely as any."""
-        if (even := with_even_odds(self._random_values())) is None:
+        if self._uniform or (even := with_even_odds(self._random_values())) is None:
             return np.zeros((0, self.dimension))
         points = self._draw_unordered(n, rng, Drawer(even))
         return points[np.isfinite(self.log_prior(points))]
