@@ -169,13 +169,15 @@ def reweight(
         if sound := trustworthy and covered and latest.effective >= wanted:
             evaluator.refuse_unsolved(latest.n_unfinished, len(latest.places))
             break
+        hopeless = min(latest.effective, wanted) < least_efficiency * latest.n_drawn
+        hopeless = not stochastic and (hopeless or not covered)
         refit = not fixed and len(rounds) < max_rounds
-        if refit := refit and (not covered or _should_refit(rounds, wanted, stochastic)):
+        if refit := refit and (hopeless or _should_refit(rounds, wanted, stochastic)):
             continue
         if stochastic:
             # The simulator's own noise sets the efficiency, so only more draws can help.
             evaluator.require((wanted / (latest.effective + 3) - 1) * latest.n_drawn / 3)
-        elif not covered or min(latest.effective, wanted) < least_efficiency * latest.n_drawn:
+        elif hopeless:
             break
     se = standard_error(max(latest.effective, 1), latest.n_drawn)
     weighted = Particles.join(latest.batches), latest.log_weights, latest.places, latest.n_drawn
