@@ -67,7 +67,7 @@ def draw(table):
 if __name__ == "__main__":
     SAVED.parent.mkdir(exist_ok=True)
     found = {}
-    for module in ("solver", "solver_peers", "answers", "gradient", "interfaces"):
+    for module in ("solver", "solver_peers", "solver_taylor", "answers", "gradient", "interfaces"):
         own = measured(module)
         for name, values in own.items():
             print(summary(name, values), flush=True)

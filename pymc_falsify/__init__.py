@@ -62,8 +62,9 @@ from pymc_falsify.rules import (
 )
 from pymc_falsify.simulators.emulator import Emulator
 from pymc_falsify.simulators.external import External
-from pymc_falsify.simulators.features import natural_frequencies, peak_frequencies, power_spectrum
-from pymc_falsify.simulators.ode import ODE, Signal
+from pymc_falsify.simulators.features import peak_frequencies, power_spectrum
+from pymc_falsify.simulators.ode import ODE, Event, Signal
+from pymc_falsify.simulators.structures import frequency_response, modes, natural_frequencies
 from pymc_falsify.tables import falsify, faulty_sensors, leave_one_out, place_sensors
 from pymc_falsify.threads import use_cores
 
@@ -78,6 +79,7 @@ __all__ = [
     "Emulator",
     "ErrorBH",
     "ErrorSidak",
+    "Event",
     "Evidence",
     "External",
     "Falsifier",
@@ -104,8 +106,10 @@ __all__ = [
     "falsified_by",
     "falsify",
     "faulty_sensors",
+    "frequency_response",
     "kernel_regression",
     "leave_one_out",
+    "modes",
     "natural_frequencies",
     "next_runs",
     "of_measured",

@@ -7,7 +7,7 @@ from locations import REFERENCE, reference
 from scipy.integrate import solve_ivp
 
 import pymc_falsify as pf
-from pymc_falsify.graph.batching import BatchFunction
+from pymc_falsify.graph.batching import BatchFunction, evaluate
 
 TRUE, BOUNDS = (reference("cubic_quintic")[key] for key in ("true", "uniform_priors"))
 DATA, _FORCE = (
@@ -59,3 +59,9 @@ def status_of(ode, times, input=None, **params):
     """As a sampler reads it."""
     node = ode(times, input, **params).owner
     return BatchFunction([node.inputs[0].type()], [node.outputs[1]])(np.zeros(1))[0][0]
+
+
+def jacobian(ode, times, input=None, **params):
+    """The derivatives that a gradient uses, with an axis of scalar parameters before time."""
+    node = ode(times, input, **params).owner
+    return evaluate(node.op._derivatives(*node.inputs))[0]

@@ -215,6 +215,10 @@ class ForwardOp(Op):
         """The input signal as `(output time, channel)`, from the shared inputs, if there is one."""
         return None
 
+    def hint_if_falsified(self, *shared: Array) -> str:
+        """A sentence on a likely slip in the shared inputs, for when no model survives."""
+        return ""
+
     def explain_unfinished(self) -> str:
         """A sentence on why runs were not finished, and what the user can do."""
         raise NotImplementedError

@@ -10,6 +10,7 @@ import xarray as xr
 from threadpoolctl import ThreadpoolController
 
 from pymc_falsify import results
+from pymc_falsify.graph.batching import evaluate
 from pymc_falsify.graph.draws import labelled
 from pymc_falsify.inference import report
 from pymc_falsify.inference.emulation.share import with_tables_share
@@ -70,6 +71,8 @@ def require_survivors(evaluator: Evaluator, history: History, outcome: Outcome) 
                 f" {evaluator.n_diverged:,} of {evaluator.n_simulations:,} simulations diverged or "
                 "were NaN, which falsifies those models."
             )
+        for node in evaluator.target.forward:
+            message = f"{message} {node.op.hint_if_falsified(*evaluate(*node.inputs[2:]))}".strip()
         result = _without_posterior(evaluator, history, "falsified", message, outcome)
         raise results.ModelFalsified(results.read_record(result).message, result)
 

@@ -57,7 +57,7 @@ def peak_frequencies(
     A peak is placed between bins by a parabola through the log power, so it moves smoothly with a
     model's parameters. Peaks that a spectrum does not have are NaN, which falsifies a model.
     """
-    _check_count(count)
+    check_count(count)
 
     def peaks(records: Array) -> Array:
         bins = _highest_peaks(_spectrum(records, dt, segment), count)
@@ -66,45 +66,7 @@ def peak_frequencies(
     return _along_time(peaks, lambda samples: count, values, dt, segment, axis)
 
 
-def natural_frequencies(mass: Any, stiffness: Any, count: int | None = None) -> Any:
-    """The undamped natural frequencies, in cycles per unit of time, lowest first.
-
-    Parameters
-    ----------
-    mass, stiffness : array_like or tensor
-        Symmetric matrices, after any leading axes of models. `mass` may also be one vector of
-        lumped masses.
-    count : int, optional
-        How many to return. By default, one per degree of freedom.
-
-    Returns
-    -------
-    ndarray or tensor
-        A rigid-body mode is 0 and a massless one is infinite. An unstable structure, or a
-        negative mass, gives NaN, which falsifies the model.
-    """
-    mass, stiffness = _operands(mass=mass, stiffness=stiffness)
-    symbolic = isinstance(mass, Variable)
-    if mass.ndim == 1:
-        mass = pt.diag(mass) if symbolic else np.diag(mass)
-    shapes = [matrix.type.shape if symbolic else matrix.shape for matrix in (mass, stiffness)]
-    sizes = {length for shape in shapes for length in shape[-2:]} - {None}
-    if min(map(len, shapes)) < 2 or len(sizes) > 1:
-        raise ValueError(f"mass and stiffness must be square and of one size, not {shapes}.")
-    size = next(iter(sizes), None)
-    if count is not None:
-        _check_count(count)
-        if size is not None and count > size:
-            raise ValueError(f"count is {count}, but there are only {size} degrees of freedom.")
-    if not symbolic:
-        with np.errstate(all="ignore"):
-            return _frequencies(mass, stiffness)[..., :count]
-    shape = (*(mass + stiffness).type.shape[:-2], count or size)
-    mass, stiffness = (pt.atleast_Nd(matrix, n=len(shape) + 1) for matrix in (mass, stiffness))
-    return Computed(lambda m, k: [_frequencies(m, k)[..., :count]], [shape])(mass, stiffness)
-
-
-def _operands(**values: Any) -> list[Any]:
+def as_operands(**values: Any) -> list[Any]:
     """All as graphs if any is symbolic, else all as arrays."""
 
     def symbolic(value: Any) -> bool:
@@ -122,7 +84,7 @@ def _operands(**values: Any) -> list[Any]:
     return list(map(pt.as_tensor_variable, operands)) if symbolic(operands) else operands
 
 
-def _check_count(count: Any) -> None:
+def check_count(count: Any) -> None:
     if not isinstance(count, int | np.integer) or count < 1:
         raise ValueError(f"count must be a positive integer, not {count!r}.")
 
@@ -137,7 +99,7 @@ def _along_time(
 ) -> Any:
     if not 0 < dt < np.inf:
         raise ValueError(f"dt must be a positive number, not {dt!r}.")
-    [values] = _operands(values=values)
+    [values] = as_operands(values=values)
     if not isinstance(values, Variable):
         if values.ndim == 1 and np.isnan(values).any():
             raise ValueError("The record has missing values. Fill them, or take a part without.")
@@ -189,30 +151,3 @@ def _highest_peaks(power: Array, count: int) -> Array:
         peaks[..., index] = np.where(exists, position, np.nan)[..., 0]
         np.put_along_axis(height, best, -np.inf, -1)
     return np.sort(peaks)
-
-
-def _frequencies(mass: Array, stiffness: Array) -> Array:
-    """Solves M x = μ (K + s M) x, which unlike K x = λ M x allows M or K to be singular."""
-    for name, matrix in (("mass", mass), ("stiffness", stiffness)):
-        size = np.abs(matrix).max(axis=(-2, -1), keepdims=True)
-        if (np.abs(matrix - matrix.mT) > 1e-6 * size).any():
-            raise ValueError(f"The {name} matrix is not symmetric.")
-    typical = np.linalg.trace(stiffness) / np.linalg.trace(mass)
-    shift = 1e-6 * typical[..., None]
-    shifted = stiffness + shift[..., None] * mass
-    valid = np.isfinite(shifted).all(axis=(-2, -1)) & (typical > 0)
-    identity = np.eye(shifted.shape[-1])
-    try:
-        factor = np.linalg.cholesky(np.where(valid[..., None, None], shifted, identity))
-    except np.linalg.LinAlgError:
-        # One unstable model fails the whole call, so find which.
-        spectrum = np.linalg.eigvalsh(np.where(valid[..., None, None], shifted, identity))
-        valid = valid & (spectrum[..., 0] > 1e-14 * spectrum[..., -1])
-        factor = np.linalg.cholesky(np.where(valid[..., None, None], shifted, identity))
-    inverse = np.linalg.inv(factor)
-    whitened = np.where(valid[..., None, None], inverse @ mass @ inverse.mT, identity)
-    mu = np.linalg.eigvalsh(whitened)[..., ::-1]
-    massless = np.abs(mu) < 1e-14 * mu[..., :1]
-    squares = np.where(massless, np.inf, 1 / mu - shift)
-    valid = valid & (squares > -1e-7 * shift).all(axis=-1)
-    return np.where(valid[..., None], np.sqrt(squares.clip(0)) / (2 * np.pi), np.nan)

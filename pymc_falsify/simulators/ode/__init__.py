@@ -6,6 +6,7 @@ passes particles from kernel to kernel, and `ops` and `native` offer it to PyTen
 """
 
 from pymc_falsify.simulators.ode.equations import ODE
+from pymc_falsify.simulators.ode.events import Event
 from pymc_falsify.simulators.ode.signals import Signal
 
-__all__ = ["ODE", "Signal"]
+__all__ = ["ODE", "Event", "Signal"]

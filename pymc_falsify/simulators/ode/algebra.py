@@ -24,6 +24,18 @@ def degree(outputs: Sequence[Expr], degrees: Mapping[Expr, float]) -> float:
     return max(known[node] for node in outputs)
 
 
+def magnitudes(outputs: Sequence[Expr]) -> list[Expr]:
+    """The size that each would have if none of its terms cancelled."""
+    size: dict[Expr, Expr] = {}
+    for node in walk(outputs):
+        parts = [size[arg] for arg in node.args]
+        if node.op in ("add", "sub", "neg"):
+            size[node] = total(parts)
+        else:
+            size[node] = parts[0] * parts[1] if node.op == "mul" else abs(node)
+    return [size[node] for node in outputs]
+
+
 def factored(outputs: Sequence[Expr]) -> list[Expr]:
     """The same values, with sums of powers in Horner's form and fixed factors gathered.
 

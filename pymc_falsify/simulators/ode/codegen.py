@@ -20,7 +20,10 @@ _INSTRUCTIONS = {"add": "fadd", "sub": "fsub", "mul": "fmul", "div": "fdiv", "ne
 _COMPARISONS = {"lt": "fcmp olt", "le": "fcmp ole", "eq": "fcmp oeq"}
 _INTRINSICS = {"abs": "fabs", "sqrt": "sqrt", "floor": "floor", "rint": "rint", "fma": "fmuladd"}
 _ONE_BITS = 1023 << 52
-_X86 = platform.machine().lower() in ("x86_64", "amd64")
+
+
+def _is_x86() -> bool:
+    return platform.machine().lower() in ("x86_64", "amd64")
 
 
 class Register(NamedTuple):
@@ -45,9 +48,9 @@ class Code:
         self._known: ChainMap[Expr | str, Register] = ChainMap()
 
     def __str__(self) -> str:
-        head = f"define double @kernel({', '.join(self._arguments)}) nounwind #0 {{"
-        tail = 'attributes #0 = { "probe-stack"="inline-asm" }' if _X86 else "attributes #0 = { }"
-        return "\n".join([*self._declarations, head, *self._entry, *self._lines, "}", tail])
+        probes = '"probe-stack"="inline-asm"' if _is_x86() else ""
+        head = f"define double @kernel({', '.join(self._arguments)}) nounwind {probes} {{"
+        return "\n".join([*self._declarations, head, *self._entry, *self._lines, "}"])
 
     def variable(self, initial: Value, wide: bool = True) -> "Variable":
         return Variable(self, initial, wide)
@@ -66,13 +69,18 @@ class Code:
         (address,) = self._addresses(array, self._emit(index), element)
         self._lines.append(f"store {element} {name}, ptr {address}")
 
-    def scatter(self, array: str, starts: Expr, offset: Expr, value: Expr) -> None:
+    def scatter(self, array: str, starts: Expr, offset: Value, value: Expr) -> None:
         """`array[starts + offset] = value`, with a start per lane."""
         shift = self._integer(self._operand(self._emit(offset), False))
         rows = self._addresses(array, self._emit(starts))
         for row, name in zip(rows, self._unpack(self._emit(value), True), strict=True):
             address = self._pure(f"getelementptr double, ptr {row}, i64 {shift}", False).name
             self._lines.append(f"store double {name}, ptr {address}")
+
+    def compute(self, values: Sequence[Expr]) -> None:
+        """Work these out here, and not within a loop that follows."""
+        for value in values:
+            self._emit(value)
 
     def lane_numbers(self) -> Expr:
         return leaf(self._pack([f"{lane}.0" for lane in range(self.lanes)], True))
@@ -116,7 +124,7 @@ class Code:
     @contextmanager
     def flushing_denormals(self) -> Iterator[None]:
         """Treat numbers below 1e-308 as zero. On x86 each of them costs a hundred cycles."""
-        if not _X86:
+        if not _is_x86():
             yield
             return
         self._entry += ["%saved = alloca i32", "%flushing = alloca i32"]

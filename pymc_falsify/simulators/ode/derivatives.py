@@ -38,7 +38,7 @@ _SLOPES: dict[str, Callable[[Expr, Expr], Value]] = {
     "erf": lambda x, y: 2 / math.sqrt(math.pi) * apply("exp", -x * x),
     "erfc": lambda x, y: -2 / math.sqrt(math.pi) * apply("exp", -x * x),
 }
-_PIECEWISE_CONSTANT = {"lt", "le", "eq", "and", "or", "not", "floor", "rint", "sign"}
+_PIECEWISE_CONSTANT = {"lt", "le", "eq", "and", "or", "not", "floor", "rint", "sign", "outweighs"}
 _ZERO = as_expr(0)
 
 
@@ -57,6 +57,8 @@ def _chain_rule(node: Expr, changes: list[Expr]) -> Expr:
     match node.op:
         case "add" | "sub" | "neg":
             return apply(node.op, *changes)
+        case "copy":
+            return da
         case "mul":
             return (a + a) * da if a is b else da * b + a * db
         case "div":

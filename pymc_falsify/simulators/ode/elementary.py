@@ -83,10 +83,14 @@ def _sine(x: Expr, half_turns: float) -> Expr:
     count = apply("rint", x * (1 / math.pi) + half_turns)
     r = _remainder(x, count - half_turns, _PI)
     sine = r * _series([(-1) ** n / math.factorial(2 * n + 1) for n in range(11)], r * r)
+    sine = larger(smaller(sine, 1), -1)  # rounding must not leave the domain of an arcsine
     return select(_is_odd(count), -sine, sine)
 
 
 EXPANSIONS: dict[str, Callable[..., Expr]] = {
+    "copy": lambda x: x,
+    # The choice of a pivot, which unlike other comparisons makes nothing jump.
+    "outweighs": lambda a, b: abs(a) > abs(b),
     "sign": lambda x: select(x > 0, 1, select(x < 0, -1, x)),
     # A NaN on either side is passed on.
     "max": lambda a, b: select(equal(b, b), larger(a, b), b),

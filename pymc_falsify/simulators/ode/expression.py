@@ -6,6 +6,7 @@ one implicit step has thousands of nodes, which it takes seconds to build and di
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import reduce
 from typing import Any, Self
 
 import numpy as np
@@ -29,6 +30,7 @@ _FOLDS: dict[str, Callable[..., Any]] = {
     "lt": np.less,
     "le": np.less_equal,
     "eq": np.equal,
+    "outweighs": lambda a, b: abs(a) > abs(b),
     "and": np.logical_and,
     "or": np.logical_or,
     "not": np.logical_not,
@@ -92,8 +94,8 @@ def apply(op: str, *values: Value) -> Expr:
             return -b
         case "mul" | "div" if a.equals(0) or b.equals(1):
             return a
-        case "and" if a.equals(0):
-            return a
+        case "and" if a.equals(0) or b.equals(0):
+            return as_expr(0)
         case "mul" if b.equals(0) or a.equals(1):
             return b
         case "mul" if a.equals(-1) or b.equals(-1):
@@ -138,6 +140,15 @@ def larger(a: Value, b: Value) -> Expr:
 def smaller(a: Value, b: Value) -> Expr:
     """The minimum, which is `a` if either is NaN."""
     return select(apply("lt", b, a), b, a)
+
+
+def copy(x: Expr) -> Expr:
+    """The same value as a node of its own, along which a graph can be differentiated."""
+    return Expr("copy", (x,))
+
+
+def any_of(conditions: Iterable[Expr]) -> Expr:
+    return reduce(lambda found, condition: condition | found, conditions, as_expr(0))
 
 
 def sign(x: Expr) -> Expr:

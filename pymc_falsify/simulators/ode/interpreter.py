@@ -11,9 +11,12 @@ from pytensor.compile.builders import OpFromGraph
 from pytensor.graph.basic import Apply, Constant, Variable
 from pytensor.graph.traversal import toposort
 from pytensor.tensor.elemwise import CAReduce, Elemwise
+from pytensor.tensor.linalg.inverse import MatrixInverse
+from pytensor.tensor.linalg.solvers.general import Solve
 from pytensor.tensor.subtensor import unflatten_index_variables
 
 from pymc_falsify.graph.contracts import Array
+from pymc_falsify.simulators.ode import linear
 from pymc_falsify.simulators.ode.expression import (
     Expr,
     apply,
@@ -75,6 +78,10 @@ def _evaluate(what: str, node: Apply, inputs: list[Any]) -> list[Any]:
         return [_symbolic(reduce(partial(elementwise, _FUNCTIONS[name]), rows))]
     if isinstance(op, OpFromGraph):
         return interpret(what, dict(zip(op.inner_inputs, inputs, strict=True)), op.inner_outputs)
+    if isinstance(getattr(op, "core_op", op), Solve):
+        return [linear.solve(*map(_symbolic, inputs))]
+    if isinstance(getattr(op, "core_op", op), MatrixInverse) and inputs[0].ndim == 2:
+        return [linear.inverse(inputs[0])]
     if name == "Dot":
         return [_symbolic(np.matmul(*map(_symbolic, inputs)))]
     if name in ("Shape", "Shape_i"):

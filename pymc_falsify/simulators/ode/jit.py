@@ -58,10 +58,10 @@ def load(source: str) -> int:
     return _engines[key].get_function_address("kernel")
 
 
-def _compile(source: str) -> bytes:
+def _compile(source: str, machine: Any = None) -> bytes:
     import llvmlite.binding as llvm
 
-    machine = _machine()
+    machine = machine or _machine()
     module = llvm.parse_assembly(source, llvm.create_context())
     module.triple, module.data_layout = machine.triple, str(machine.target_data)
     module.verify()

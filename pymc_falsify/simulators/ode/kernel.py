@@ -1,7 +1,7 @@
 """A kernel: one stepper under one control, run over a queue of particles.
 
 It takes the queue in blocks. A block walks one grid, made of the output times and the input's
-samples, so no step crosses a kink of the input and no output is interpolated. Particles that a
+samples, so no step crosses a kink of the input. Only `Dense` leaves the grid. Particles that a
 kernel cannot finish stay in the queue, for the next one.
 """
 
@@ -12,7 +12,8 @@ from pymc_falsify.graph.contracts import Status
 from pymc_falsify.simulators.ode.block import Block, Problem
 from pymc_falsify.simulators.ode.codegen import Code
 from pymc_falsify.simulators.ode.control import Adaptive, OnGrid
-from pymc_falsify.simulators.ode.expression import Expr, equal, select, smaller
+from pymc_falsify.simulators.ode.dense import Dense
+from pymc_falsify.simulators.ode.expression import Expr, as_expr, equal, select, smaller
 from pymc_falsify.simulators.ode.steppers import Rosenbrock, Stepper
 
 ARRAYS = (
@@ -32,12 +33,20 @@ def write_kernel(problem: Problem, method: Method, lanes: int) -> Code:
     """The kernel, which returns how many particles it left at the head of the queue."""
     code = Code(lanes, ARRAYS, NUMBERS)
     n_queued = code.numbers["n_queued"]
+    adaptive = issubclass(method.control, Adaptive)
     n_left = code.variable(0, wide=False)
     with code.flushing_denormals(), code.each(n_queued, stride=lanes) as first:
         # Spare lanes repeat the last particle.
         items = code.read("queue", smaller(first + code.lane_numbers(), n_queued - 1))
-        block = Block(code, problem, items, soften=isinstance(method.stepper, Rosenbrock))
-        _walk_grid(block, method.control(block, method.stepper))
+        stiff = isinstance(method.stepper, Rosenbrock)
+        block = Block(code, problem, items, soften=stiff, clamp=adaptive)
+        control = method.control(block, method.stepper)
+        if isinstance(control, Dense):
+            control.advance(block.span, as_expr(1))
+        else:
+            _walk_grid(block, control)
+        finite = equal(block.nan_if_not_finite.get(), 0)
+        block.stop(~finite, Status.DIVERGED if adaptive else Status.UNFINISHED)
         statuses, efforts = block.status.get(), block.effort.get()
         with code.each(smaller(n_queued - first, lanes)) as lane:
             item, status = code.lane(items, lane), code.lane(statuses, lane)
@@ -46,7 +55,7 @@ def write_kernel(problem: Problem, method: Method, lanes: int) -> Code:
                 code.write("queue", n_left.get(), item)
                 code.write("effort", n_left.get(), code.lane(efforts, lane))
                 n_left.set(n_left.get() + 1)
-            if method.control is Adaptive:
+            if adaptive:
                 with code.when(~equal(status, Status.OK)), code.each(block.row_length) as index:
                     for array, row in block.rows.items():
                         code.write(array, code.lane(row, lane) * block.row_length + index, math.nan)
@@ -66,7 +75,7 @@ def _walk_grid(block: Block, control: OnGrid | Adaptive) -> None:
         target = block.next_time()
         if forced:
             sample = block.sample.get()
-            next_sample = block.start + (sample + 1) * block.dt
+            next_sample = block.sample_time(sample + 1)
             reached = next_sample <= target + block.slack()
             target = select(reached, next_sample, target)
             block.sample.set(sample + reached)
@@ -74,6 +83,3 @@ def _walk_grid(block: Block, control: OnGrid | Adaptive) -> None:
                 block.refresh_slope()  # the input has jumped
         control.advance(target - block.t, target + block.slack() >= block.end)
         block.time.set(target)
-    adaptive = isinstance(control, Adaptive)
-    finite = equal(block.nan_if_not_finite.get(), 0)
-    block.stop(~finite, Status.DIVERGED if adaptive else Status.UNFINISHED)

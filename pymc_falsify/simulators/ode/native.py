@@ -20,7 +20,7 @@ from pytensor.link.numba.dispatch.basic import numba_njit, register_funcify_and_
 
 from pymc_falsify.simulators.ode.ops import UNFINISHED, Prepare, Solve
 from pymc_falsify.simulators.ode.signals import polynomial_pieces, time_limits
-from pymc_falsify.simulators.ode.solver import FINE_GRID, Kernel, Solver
+from pymc_falsify.simulators.ode.solver import Kernel, Solver, descent
 
 
 @cache
@@ -72,8 +72,7 @@ def _caller(solver: Solver) -> Callable[..., float]:
 
 @register_funcify_and_cache_key(Solve)
 def _funcify_solve(op: Solve, node: Apply, **kwargs: Any) -> tuple[Callable[..., Any], str]:
-    call, first_adaptive = _caller(op.solver), op.solver.first_adaptive
-    rungs = tuple((float(rung.allowance), float(rung.substeps)) for rung in op.solver.ladder)
+    descend = numba_njit(descent(op.solver.ladder, op.problem.sensitivities, _caller(op.solver)))
     n_outputs, n_parameters = op.problem.system.n_outputs, op.problem.system.n_parameters
     last_axis = (n_outputs,) if n_outputs > 1 else ()
     directions = n_parameters * op.problem.sensitivities
@@ -93,12 +92,7 @@ def _funcify_solve(op: Solve, node: Apply, **kwargs: Any) -> tuple[Callable[...,
             *(np.ascontiguousarray(times), np.ascontiguousarray(pieces)),
             *(values, derivatives, status, queue, effort),
         )
-        rung = 0 if max(len(times), len(pieces)) >= FINE_GRID else first_adaptive
-        while left > 0 and rung < len(rungs):
-            numbers = accuracy.item(), *rungs[rung], float(len(times)), float(left)
-            left = int(call(rung, arrays, numbers))
-            rung += 1
-        if left > 0 and directions == 0:
+        if descend(accuracy.item(), arrays) > 0 and directions == 0:
             raise RuntimeError(UNFINISHED)
         return values, status, derivatives
 
@@ -115,12 +109,13 @@ def _funcify_prepare(op: Prepare, node: Apply, **kwargs: Any) -> tuple[Callable[
     limits, pieces = numba_njit(time_limits), numba_njit(polynomial_pieces)
 
     @numba_njit
-    def prepare(times, samples):  # type: ignore[no-untyped-def]
+    def prepare(times, samples, uneven_steps):  # type: ignore[no-untyped-def]
         if len(samples) < 2 or samples.shape[1] != channels:
             raise ValueError("The input needs two samples, and the channels it was built with.")
         for value in samples.flat:
             if not np.isfinite(value):
                 raise ValueError("The input holds NaN or inf. Fill the gap.")
+        polynomials = pieces(samples, dt, uneven_steps, degree)
         earliest, last = limits(start, dt, len(samples))
         if len(times) == 0:
             raise ValueError("times must hold at least one time.")
@@ -130,6 +125,6 @@ def _funcify_prepare(op: Prepare, node: Apply, **kwargs: Any) -> tuple[Callable[
             earliest = time
         if earliest > last:
             raise ValueError("times go past the end of the input. Shorten them or extend it.")
-        return times.copy(), pieces(samples, dt, degree)
+        return times.copy(), polynomials
 
     return prepare, _key("prepare", start, dt, degree, channels)

@@ -1,6 +1,7 @@
 """The solver as PyTensor Ops."""
 
 import math
+from dataclasses import replace
 from functools import cached_property
 from importlib import import_module
 from typing import Any
@@ -15,7 +16,7 @@ from pytensor.graph.op import Op
 from pytensor.graph.rewriting.basic import dfs_rewriter, node_rewriter
 
 from pymc_falsify.graph.contracts import Array, ForwardOp, Status
-from pymc_falsify.simulators.ode.block import Problem
+from pymc_falsify.simulators.ode.block import SETTINGS, Problem
 from pymc_falsify.simulators.ode.signals import checked_samples, checked_times, polynomial_pieces
 from pymc_falsify.simulators.ode.solver import Solver, solver_for
 
@@ -103,15 +104,30 @@ class Solve(_NativeOp, ForwardOp):
         return self.make_py_thunk(node, storage_map, compute_map, no_recycling, debug=True)
 
     def input_at_outputs(self, *shared: Array) -> Array | None:
-        times, pieces, (start, dt, *_) = shared
-        samples = np.rint((times - start) / dt).astype(int).clip(0, len(pieces) - 1)
-        return pieces[samples, :, 0] if self.problem.system.n_inputs else None
+        times, pieces, settings = shared
+        system, (start, dt) = self.problem.system, settings[:2]
+        if not system.n_inputs:
+            return None
+        position = (times - start) / dt
+        if self.problem.uneven:
+            sampled = settings[len(SETTINGS) + system.n_states : -1]
+            position = np.interp(times, sampled, np.arange(len(sampled)))
+        return pieces[np.rint(position).astype(int).clip(0, len(pieces) - 1), :, 0]
+
+    def hint_if_falsified(self, *shared: Array) -> str:
+        times, _, (start, *_) = shared
+        if self.problem.system.n_inputs or start != 0 or not 0 < 2 * np.ptp(times) < times[0]:
+            return ""
+        return (
+            f"The ODE starts at time 0, long before its first output at {times[0]:g}. If y0 is the "
+            f"state at that output, pass ODE(t0={times[0]:.10g})."
+        )
 
     def explain_unfinished(self) -> str:
         return UNFINISHED
 
     def with_derivatives(self) -> "Solve":
-        return Solve(Problem(self.problem.system, self.problem.degree, sensitivities=True))
+        return Solve(replace(self.problem, sensitivities=True))
 
     def _derivatives(self, accuracy: Any, parameters: Any, *shared: Any) -> Any:
         if not self.problem.system.has_moving_jumps:
@@ -150,8 +166,9 @@ class Prepare(_NativeOp):
     def __init__(self, start: float, dt: float, degree: int, channels: int) -> None:
         self.start, self.dt, self.degree, self.channels = start, dt, degree, channels
 
-    def make_node(self, times: Any, samples: Any) -> Apply:
-        inputs = [pt.as_tensor_variable(each).astype("float64") for each in (times, samples)]
+    def make_node(self, times: Any, samples: Any, uneven_steps: Any) -> Apply:
+        given = times, samples, uneven_steps
+        inputs = [pt.as_tensor_variable(each).astype("float64") for each in given]
         return Apply(self, inputs, [inputs[0].type(), pt.dtensor3()])
 
     def infer_shape(self, node: Apply, shapes: list[Any]) -> list[Any]:
@@ -165,7 +182,7 @@ class Prepare(_NativeOp):
                 f"{self.channels}."
             )
         outputs[0][0] = checked_times(inputs[0], self.start, self.dt, len(samples))
-        outputs[1][0] = polynomial_pieces(samples, self.dt, self.degree)
+        outputs[1][0] = polynomial_pieces(samples, self.dt, inputs[2], self.degree)
 
 
 @node_rewriter([Solve])

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
 
+from pymc_falsify.simulators.ode import singularities
 from pymc_falsify.simulators.ode.algebra import degree
 from pymc_falsify.simulators.ode.derivatives import tangents
 from pymc_falsify.simulators.ode.expression import (
@@ -17,11 +18,25 @@ from pymc_falsify.simulators.ode.expression import (
     equal,
     leaf,
     select,
+    sign,
+    total,
     walk,
 )
 
 _JUMPS = ("lt", "le", "sign", "floor", "rint")
 _KINKS = ("abs", "max", "min")
+_RAMPS = ("tanh", "sigmoid", "softplus", "erf", "erfc", "atan")
+#: Functions that can turn a gentle extreme of their argument into a narrow pulse.
+_SHARPENING = ("exp", "expm1", "pow", "cosh", "lt", "le", "sign", *_KINKS, *_RAMPS)
+#: The square of one of these is shifted, or a high power, and may make a pulse too.
+_COMPOUND = ("add", "sub", "mul")
+
+
+class TracedEvent(NamedTuple):
+    then: Tape
+    #: The gap, with the arguments of `rhs`. Without a `direction`, the times, from the parameters.
+    trigger: Tape
+    direction: int | None
 
 
 class _Graph(NamedTuple):
@@ -36,11 +51,29 @@ class _Graph(NamedTuple):
     def varying(self, ops: Sequence[str]) -> list[Expr]:
         return [node for node in walk(self.slopes) if node.op in ops and not node.fixed]
 
+    def of_time_alone(self, outputs: Sequence[Expr]) -> list[Expr]:
+        """The nodes that vary with time, but with no state or input."""
+        others = {*self.states, *self.inputs}
+        for node in walk(outputs):
+            if not others.isdisjoint(node.args):
+                others.add(node)
+        return [node for node in walk(outputs) if node not in others and not node.fixed]
+
+    def switching(self, ops: Sequence[str]) -> list[Expr]:
+        """The nodes of those kinds that are not breakpoints in time."""
+        timed = set(self.of_time_alone(self.slopes))
+        return [node for node in self.varying(ops) if node not in timed]
+
     def sides(self) -> list[Expr]:
-        kinks = self.varying(_KINKS)
-        return self.varying(_JUMPS) + [
-            node.args[0] < (0 if node.op == "abs" else node.args[1]) for node in kinks
-        ]
+        return self.switching(_JUMPS) + [_gap(node) < 0 for node in self.switching(_KINKS)]
+
+    def record(self, outputs: Sequence[Expr]) -> Tape:
+        return Tape.record(self.arguments, outputs)
+
+
+def _gap(node: Expr) -> Expr:
+    """What a switch or kink compares with zero."""
+    return node.args[0] - node.args[1] if node.op in ("lt", "le", "max", "min") else node.args[0]
 
 
 @dataclass(frozen=True)
@@ -52,6 +85,7 @@ class System:
     observe: Tape
     n_parameters: int
     n_inputs: int
+    events: tuple[TracedEvent, ...] = ()
 
     def __getstate__(self) -> dict[str, object]:
         return {name: getattr(self, name) for name in self.__dataclass_fields__}
@@ -78,15 +112,147 @@ class System:
 
     @property
     def has_moving_jumps(self) -> bool:
-        """Whether `rhs` may jump at times that differ from particle to particle."""
+        """Whether `rhs` may jump where a state, or an input, passes a level that can move."""
         graph = self._graph()
-        return not {*graph.states, *graph.parameters}.isdisjoint(walk(graph.varying(_JUMPS)))
+        return not {*graph.states, *graph.parameters}.isdisjoint(walk(graph.switching(_JUMPS)))
+
+    @property
+    def is_interrupted(self) -> bool:
+        """Whether steps must end at times that differ from particle to particle."""
+        return bool(self.events or self.time_marks.outputs)
 
     @cached_property
     def switches(self) -> Tape:
-        """The parts of `rhs` that change by jumps."""
+        """The parts of `rhs` that change by jumps, at times that are not known beforehand."""
         graph = self._graph()
-        return Tape.record(graph.arguments, graph.varying(_JUMPS))
+        return graph.record(graph.switching(_JUMPS))
+
+    @cached_property
+    def windows(self) -> Tape:
+        """For each value that is compared with several levels, a count of those that it is past."""
+        graph, counts = self._graph(), dict[Expr, list[Expr]]()
+        for node in graph.switching(("lt", "le")):
+            a, b = node.args
+            if a.fixed or b.fixed:
+                counts.setdefault(b if a.fixed else a, []).append(node if a.fixed else ~node)
+        windows = [total(each) for each in counts.values() if len(each) > 1]
+        for value, (below, *_) in counts.items():
+            if (base := singularities.folded(value)) is not None:
+                windows.append(below * sign(base))
+        return graph.record(windows)
+
+    def _timed(self, graph: _Graph) -> tuple[list[Expr], list[Expr]]:
+        """The jumps in time, then the values whose change of sign marks a bend or a peak."""
+        jumps, signs = [], []
+        for node in graph.of_time_alone(graph.slopes + self._gaps(graph)):
+            if node.op in _JUMPS:
+                jumps.append(node)
+            elif node.op in (*_KINKS, *_RAMPS):
+                signs.append(_gap(node))
+            elif (base := singularities.folded(node)) is not None and base.op in _COMPOUND:
+                signs += [base, *tangents([base], {graph.arguments[0]: 1})]
+            if node.op in (*_SHARPENING, "div"):
+                inner = node.args[1] if node.op == "div" else _gap(node)
+                signs += tangents([inner], {graph.arguments[0]: 1})
+        return jumps, [each for each in signs if not each.fixed]
+
+    def _gaps(self, graph: _Graph) -> list[Expr]:
+        crossings = [event for event in self.events if event.direction is not None]
+        return [event.trigger(*graph.arguments)[0] for event in crossings]
+
+    @cached_property
+    def time_marks(self) -> Tape:
+        """Functions of time alone that are constant between breakpoints."""
+        graph = self._graph()
+        jumps, signs = self._timed(graph)
+        return graph.record(jumps + [each < 0 for each in signs])
+
+    @cached_property
+    def time_gaps(self) -> Tape:
+        """For the first of those, which are jumps, what passes a fixed level there."""
+        graph = self._graph()
+        return graph.record([_gap(node) for node in self._timed(graph)[0]])
+
+    @cached_property
+    def phase_rates(self) -> Tape:
+        """How fast the sines behind those marks turn, since a whole turn leaves no trace."""
+        graph = self._graph()
+        jumps, signs = self._timed(graph)
+        nodes = graph.of_time_alone(jumps + signs + self._gaps(graph))
+        phases = [node.args[0] for node in nodes if node.op in ("sin", "cos")]
+        return graph.record(tangents(phases, {graph.arguments[0]: 1}))
+
+    @cached_property
+    def radicands(self) -> Tape:
+        graph = self._graph()
+        return graph.record([*dict.fromkeys(n.args[0] for n in singularities.roots(graph.slopes))])
+
+    @cached_property
+    def nonnegative_states(self) -> list[int]:
+        """The states whose own root is taken."""
+        graph = self._graph()
+        radicands = self.radicands(*graph.arguments)
+        factors = {arg for n in radicands if n.op == "mul" for arg in n.args} | set(radicands)
+        return [i for i, state in enumerate(graph.states) if state in factors]
+
+    @cached_property
+    def clamped_rhs(self) -> Tape:
+        """`rhs`, where a root takes a negative argument for zero."""
+        graph = self._graph()
+        return graph.record(singularities.continued(graph.slopes))
+
+    @cached_property
+    def clamped_softened(self) -> Tape:
+        arguments = [*self._graph().arguments, leaf(fixed=True)]
+        slopes = self.softened(*arguments)
+        return Tape.record(arguments, singularities.continued(slopes))
+
+    @cached_property
+    def clamped_observe(self) -> Tape:
+        """`observe`, with the roots that it shares with `rhs` clamped as they are there."""
+        graph = self._graph()
+        radicands = self.radicands(*graph.arguments)
+        both = graph.record(radicands + self.observe(*graph.arguments))(*graph.arguments)
+        shared, outputs = set(both[: len(radicands)]), both[len(radicands) :]
+        roots = [node for node in singularities.roots(outputs) if node.args[0] in shared]
+        return graph.record(singularities.clamped(outputs, roots))
+
+    @cached_property
+    def denominators(self) -> tuple[Tape, Tape]:
+        """Those that are polynomials in the states or have a notch, and the others."""
+        graph = self._graph()
+        found = singularities.denominators(graph.slopes)
+        found, notches = (
+            [each for each in group if not set(graph.states).isdisjoint(walk([each]))]
+            for group in (found, singularities.notches(graph.slopes))
+        )
+        degrees = dict.fromkeys(graph.states, 1)
+        plain = {each: degree([each], degrees) < math.inf for each in found}
+        return (
+            graph.record([each for each in found if plain[each]] + notches),
+            graph.record([each for each in found if not plain[each]]),
+        )
+
+    @cached_property
+    def derived_outputs(self) -> Tape:
+        """The outputs that are more than a state."""
+        graph = self._graph()
+        outputs, states = self.clamped_observe(*graph.arguments), set(graph.states)
+        return graph.record([each for each in outputs if each not in states])
+
+    @cached_property
+    def followed_states(self) -> list[int]:
+        """The states that matter however far they decay: observed as they are, or magnified."""
+        graph = self._graph()
+        degrees = dict.fromkeys(graph.states, 1)
+        linear = [each for each in self.observe(*graph.arguments) if degree([each], degrees) <= 1]
+        found = set(walk(linear + singularities.magnified(graph.slopes)))
+        # A state that its own square root drains forgets its errors as it empties.
+        for root in graph.varying(("sqrt",)):
+            inside = set(walk([root]))
+            pairs = zip(graph.states, graph.slopes, strict=True)
+            found.update(y for y, slope in pairs if y in inside and root not in walk([slope]))
+        return [i for i, state in enumerate(graph.states) if state in found]
 
     @cached_property
     def softened(self) -> Tape:
@@ -97,7 +263,7 @@ class System:
         """
         graph, time = self._graph(), leaf(fixed=True)
         ramps = {}
-        for switch in graph.varying(("lt", "le", "sign")):
+        for switch in graph.switching(("lt", "le", "sign")):
             a, b = switch.args[0], switch.args[-1]
             gap = {"lt": b - a, "le": a - b, "sign": a}[switch.op]
             on, off = (_replaced(graph.slopes, {switch: as_expr(side)}) for side in (1, 0))

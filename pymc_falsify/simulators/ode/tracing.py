@@ -1,7 +1,7 @@
 """Run the user's functions on PyTensor variables, and read the graphs as scalar expressions."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from numbers import Real
 from types import SimpleNamespace
@@ -14,16 +14,19 @@ from pytensor.tensor.variable import TensorVariable
 
 from pymc_falsify.graph.contracts import Array
 from pymc_falsify.simulators.ode.algebra import factored
+from pymc_falsify.simulators.ode.events import Event
 from pymc_falsify.simulators.ode.expression import (
     Expr,
     Tape,
     leaf,
 )
 from pymc_falsify.simulators.ode.interpreter import elementwise, interpret
-from pymc_falsify.simulators.ode.system import System
+from pymc_falsify.simulators.ode.system import System, TracedEvent
 
 #: Compiling takes about a minute at this many operations in one function.
 MAX_OPERATIONS = 10_000
+
+type Shapes = Mapping[str, tuple[int, ...]]
 
 
 class _Argument(TensorVariable):
@@ -56,34 +59,66 @@ class Parameters(SimpleNamespace):
         )
 
 
-def trace_y0(y0: Any, names: Sequence[str]) -> Tape:
-    p = {name: _argument(name) for name in names}
-    function = y0 if callable(y0) else lambda p: y0
-    return _record("y0", partial(function, Parameters(**p)), list(p.values()))
+def trace_of_parameters(what: str, value: Any, shapes: Shapes) -> Tape:
+    """Of numbers, or of a function of `p` alone."""
+    p = {name: _argument(name, shape) for name, shape in shapes.items()}
+    function = value if callable(value) else lambda p: value
+    return _record(what, partial(function, Parameters(**p)), list(p.values()))
 
 
 def trace_system(
     rhs: Callable[..., Any],
     observe: Callable[..., Any] | None,
+    events: Sequence[Event],
     y0: Tape,
-    names: Sequence[str],
+    shapes: Shapes,
     input_shape: tuple[int, ...] | None,
 ) -> System:
     n_states = len(y0.outputs)
     t, y = _argument("t"), _argument("y", (n_states,))
-    p = {name: _argument(name) for name in names}
+    p = {name: _argument(name, shape) for name, shape in shapes.items()}
     u = None if input_shape is None else _argument("u", input_shape)
     inputs = [t, y, *p.values(), *([] if u is None else [u])]
-    arguments = (t, y, Parameters(**p), u)
-    slopes = _record("rhs", partial(rhs, *arguments), inputs, p.values(), has_input=u is not None)
-    if len(slopes.outputs) != n_states:
-        raise ValueError(
-            f"rhs returns {len(slopes.outputs)} derivatives, but y0 has {n_states} states. "
-            "Return one derivative per state."
-        )
-    observed = partial(observe, *arguments) if observe else lambda: y
-    outputs = _record("observe", observed, inputs, p.values(), has_input=u is not None)
-    return System(y0, slopes, outputs, len(p), 0 if input_shape is None else math.prod(input_shape))
+
+    def record(what: str, function: Callable[..., Any], per_state: str | None = None) -> Tape:
+        call = partial(function, t, y, Parameters(**p), u)
+        tape = _record(what, call, inputs, p.values(), has_input=u is not None)
+        if per_state and len(tape.outputs) != n_states:
+            raise ValueError(
+                f"{what} returns {len(tape.outputs)} {per_state}s, but y0 has {n_states} states. "
+                f"Return one {per_state} per state."
+            )
+        return tape
+
+    def trace_event(name: str, event: Event) -> TracedEvent:
+        then = record(f"{name}.then", event.then, "value")
+        if event.when is None:
+            return TracedEvent(then, trace_of_parameters(f"{name}.at", event.at, shapes), None)
+        gap = record(f"{name}.when", event.when)
+        if len(gap.outputs) != 1 or _is_a_condition(gap):
+            raise ValueError(
+                f"{name}.when must return one number that passes through zero, such as "
+                "y[0] - level, and not a comparison. Give each crossing an Event of its own."
+            )
+        return TracedEvent(then, gap, event.direction)
+
+    return System(
+        y0,
+        record("rhs", rhs, "derivative"),
+        record("observe", observe or (lambda t, y, p, u: y)),
+        n_parameters=sum(map(math.prod, shapes.values())),
+        n_inputs=0 if input_shape is None else math.prod(input_shape),
+        events=tuple(
+            trace_event(f"events[{index}]", event)
+            for index, event in enumerate(events)
+            if event.at is None or callable(event.at) or event.at.size
+        ),
+    )
+
+
+def _is_a_condition(tape: Tape) -> bool:
+    """Of a tape with one output, which is its last step."""
+    return bool(tape.steps) and tape.steps[-1][0] in ("lt", "le", "eq", "and", "or", "not")
 
 
 def _record(

@@ -9,7 +9,13 @@ from pymc_falsify.simulators.ode.control import Adaptive, OnGrid
 from pymc_falsify.simulators.ode.expression import apply, as_expr, leaf, walk
 from pymc_falsify.simulators.ode.kernel import Method
 from pymc_falsify.simulators.ode.solver import Rung, Solver
-from pymc_falsify.simulators.ode.steppers import CLASSICAL4, KUTTA4, RODAS4, TSITOURAS5
+from pymc_falsify.simulators.ode.steppers import (
+    CLASSICAL4,
+    DORMAND_PRINCE8,
+    KUTTA4,
+    RODAS4,
+    TSITOURAS5,
+)
 
 STEPPERS = {"classical": CLASSICAL4, "kutta": KUTTA4, "tsitouras": TSITOURAS5, "rodas": RODAS4}
 
@@ -39,12 +45,19 @@ def test_a_step_and_its_estimate_converge_at_their_orders(name):
     )
 
 
+def test_the_high_order_step_converges_at_order_eight():
+    exact = [by_scipy(rhs, [0.7, -0.4], [0.5, 0.5 + h], rtol=3e-14)[1] for h in (0.4, 0.2)]
+    found = [one_step(DORMAND_PRINCE8, h)[0] for h in (0.4, 0.2)]
+    assert np.log2(np.divide(*np.linalg.norm(np.subtract(found, exact), axis=1))) > 8.5
+
+
 METHODS = {
     **{
         f"grid {name}": Method(OnGrid, STEPPERS[name])
         for name in ("classical", "kutta", "tsitouras")
     },
     **{f"adaptive {n}": Method(Adaptive, STEPPERS[n]) for n in ("kutta", "tsitouras", "rodas")},
+    "adaptive dormand-prince": Method(Adaptive, DORMAND_PRINCE8),
 }
 PENDULUM = pf.ODE(
     lambda t, y, p, u: (y[1], p.gain * u - p.k * pm.math.sin(y[0]) - 0.1 * t * y[1]),
