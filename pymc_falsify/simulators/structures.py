@@ -13,8 +13,8 @@ import numpy as np
 import pytensor.tensor as pt
 from pytensor.gradient import DisconnectedType, grad_not_implemented
 from pytensor.graph.basic import Apply, Variable
-from pytensor.graph.replace import _vectorize_node
 
+from pymc_falsify._compat import register_vectorize
 from pymc_falsify.graph.contracts import Array
 from pymc_falsify.graph.inputs import as_floats
 from pymc_falsify.graph.ops import Computed
@@ -157,7 +157,7 @@ class _OfMatrices(Computed):
         return [*backward(*inputs, *given, return_list=True), *data]
 
 
-@_vectorize_node.register(_OfMatrices)
+@register_vectorize(_OfMatrices)
 def _vectorize(op: _OfMatrices, node: Apply, *inputs: Any) -> Apply:
     gained = (None,) * (max(new.ndim for new in inputs) - node.inputs[0].ndim)
     matrices, data = pt.broadcast_arrays(*inputs[: op.n_matrices]), inputs[op.n_matrices :]
