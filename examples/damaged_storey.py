@@ -6,6 +6,7 @@ The frame sways in two directions, at nearly equal frequencies. Damage to the br
 direction makes the first two modes swap order, so modes are paired by shape, not by rank.
 """
 
+import matplotlib.pyplot as plt
 import numpy as np
 import pymc as pm
 
@@ -43,3 +44,8 @@ with pm.Model(coords={"storey": range(1, STOREYS + 1)}):
 kept = idata.posterior["intact"].quantile([0.025, 0.5, 0.975], ["chain", "draw"]).T.to_pandas()
 print(kept.round(2).to_string())
 print("Damaged storey:", kept[0.5].idxmin())
+
+plt.hlines(kept.index, kept[0.025], kept[0.975])
+plt.plot(kept[0.5], kept.index, "o")
+plt.gca().set(xlabel="share of stiffness kept, with its 95% interval", ylabel="storey")
+plt.savefig("damaged_storey.png")

@@ -4,6 +4,7 @@ python examples/impact_oscillator.py
 """
 
 import arviz as az
+import matplotlib.pyplot as plt
 import numpy as np
 import pymc as pm
 
@@ -39,3 +40,10 @@ with pm.Model():
 
 print("True values:", TRUE)
 print(az.summary(idata, var_names=list(TRUE), kind="stats", round_to=4).to_string())
+
+fine = np.linspace(0, 6, 1200)
+survivors = {name: idata.posterior[name].values[0, :50] for name in TRUE}
+plt.plot(fine, ode.simulate(fine, **survivors).T, color="C0", alpha=0.1)
+plt.plot(times, measured, "k.")
+plt.gca().set(xlabel="time", ylabel="displacement", title="Measurements, and 50 survivors")
+plt.savefig("impact_oscillator.png")
