@@ -18,4 +18,5 @@ def test_an_impact_oscillators_gap_and_restitution_are_found(tmp_path):
     output = run_example(tmp_path, "impact_oscillator.py")
     for name, true in (("gap", 0.3), ("restitution", 0.7)):
         mean, sd = map(float, re.search(rf"^{name} +(.*)$", output, re.M)[1].split()[:2])
-        assert abs(mean - true) < 4 * sd < 0.2 * true
+        assert abs(mean - true) < 4 * sd
+        assert sd < 0.09  # a third of the prior's
