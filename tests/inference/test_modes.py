@@ -1,5 +1,7 @@
 """Every mode gets its share of the evidence, however the model is written."""
 
+from dataclasses import replace
+
 import numpy as np
 import pymc as pm
 import pytest
@@ -7,6 +9,7 @@ from known_problems import PHI, interchangeable_sinusoids, many_modes
 from scipy import stats
 
 import pymc_falsify as pf
+from pymc_falsify.inference.importance import threshold_path
 
 PROBLEMS = {
     "32 modes under a likelihood": lambda: many_modes(pf.Likelihood(0.01)),
@@ -51,7 +54,15 @@ def test_an_outside_simulator_has_its_modes_counted_too():
     assert abs(found.log_evidence + np.log(np.pi * np.sqrt(0.75))) <= 4 * found.se
 
 
-def test_looser_thresholds_count_every_mode():
+@pytest.mark.parametrize("n_unsound", [0, 1])
+def test_looser_thresholds_count_every_mode_even_after_an_unsound_sample(monkeypatch, n_unsound):
+    reweight, samples = threshold_path.reweight, []
+
+    def unsound_at_first(*arguments):
+        samples.append(found := reweight(*arguments))
+        return replace(found, is_sound=False) if len(samples) <= n_unsound else found
+
+    monkeypatch.setattr(threshold_path, "reweight", unsound_at_first)
     model, _ = many_modes(pf.ErrorSidak(0.01, 0.5))
     idata = pf.sample(250, model=model, thresholds=[PHI], random_seed=0, progressbar=False)
     found = pf.evidence_path(idata).loc[PHI]

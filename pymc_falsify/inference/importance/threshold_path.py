@@ -46,6 +46,10 @@ def measure_thresholds(
             continue
         found = reweight(evaluator, level, seeds, modes, size / 2, size, known)
         if not found.is_sound:
+            # Resampled levels can be mostly copies, so the second try moves them apart first.
+            seeds = spread_out(evaluator, seeds, level, modes, 2 * size)
+            found = reweight(evaluator, level, seeds, modes, size / 2, size, known)
+        if not found.is_sound:
             rows.append((setting, np.nan, np.nan))
             continue
         known, stricter = found.estimate.log_evidence, found.estimate.resampled(size, rng)
