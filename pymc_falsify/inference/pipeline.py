@@ -135,14 +135,22 @@ def search_modes(
 def _refuse_chaos(evaluator: Evaluator, prior: Particles, modes: Modes) -> None:
     target = evaluator.target
     fitted = len(evaluator.survivors) if target.terms else modes.n_reaching >= TUNING.sure_hits
-    if fitted or target.is_stochastic or not len(modes.optima):
+    if target.is_stochastic or not len(modes.optima):
         return
-    draws = prior.points[np.isfinite(prior.log_weight)]
-    if (share := chaotic_share(evaluator, draws)) >= TUNING.chaotic_share:
+    if not fitted:
+        share = chaotic_share(evaluator, prior.points[np.isfinite(prior.log_weight)])
+        where, outcome = f"for about {share:.0%} of the prior", "find a fit or rule one out"
+    elif modes.narrowest_width(target.space) < TUNING.chaos_probes[0]:
+        # A lucky descent can end in a chaotic fit, of which a sample then covers only a part.
+        share = chaotic_share(evaluator, modes.optima.points[[0] * TUNING.n_checked])
+        where, outcome = "at the best fit", "measure the models that fit"
+    else:
+        return
+    if share >= TUNING.chaotic_share:
         raise Unfinished(
-            f"The response is chaotic for about {share:.0%} of the prior: the least change of the "
-            "parameters scrambles it, so no search can find a fit or rule one out. Shorten the "
-            "record, or falsify on features of the response."
+            f"The response is chaotic {where}: the least change of the parameters scrambles it, "
+            f"so no search can {outcome}. Shorten the record, or falsify on features of the "
+            "response."
         )
 
 

@@ -66,6 +66,10 @@ class Modes:
         log_volumes = -np.linalg.slogdet(precision(space, self.optima, temperature))[1] / 2
         return space.log_prior(self.optima.points) - self.optima.costs / temperature + log_volumes
 
+    def narrowest_width(self, space: Space) -> float:
+        """Of the heaviest mode along any parameter, as a share of the prior's spread."""
+        return float(np.diag(precision(space, self.optima[:1], 1)[0]).max(initial=1) ** -0.5)
+
     def hints(self, evaluator: Evaluator, sample: Particles, level: Level, most: int) -> Hints:
         """What a proposal for the level of `sample` should know, with at `most` so many modes."""
         space = evaluator.target.space
