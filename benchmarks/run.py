@@ -1,6 +1,6 @@
 """Every benchmark in one run: `make bench`. It takes about an hour.
 
-Figures are printed, and saved to build/bench.json. The picture goes to docs/performance.png.
+Figures are printed, and saved to build/bench.json. The picture goes to build/bench.png.
 """
 
 import json
@@ -61,7 +61,7 @@ def draw(table):
     ax.axvline(1, color="0.7")
     ax.invert_yaxis()
     ax.legend([seeds, aim], ["one seed", "target"])
-    figure.savefig(ROOT / "docs" / "performance.png", dpi=100)
+    figure.savefig(SAVED.with_suffix(".png"), dpi=100)
 
 
 if __name__ == "__main__":
