@@ -8,6 +8,7 @@ kernel, and `simulators/ode/native` has the linking of ODEs into numba's graphs.
 import warnings
 from collections.abc import Callable, Sequence
 from functools import cache
+from inspect import currentframe, unwrap
 from traceback import walk_stack
 from typing import Any
 
@@ -36,6 +37,7 @@ __all__ = [
     "resolve_shapes",
     "set_print_name",
     "simulator_functions",
+    "smc_chain_generators",
     "unflatten_index_variables",
     "wrap_tensor_conversion",
 ]
@@ -68,6 +70,17 @@ def log_likelihood_request() -> tuple[pm.Model, Sequence[str] | None] | None:
                 return None
             return pm.modelcontext(frame.f_locals["model"]), frame.f_locals["var_names"]
     return None
+
+
+def smc_chain_generators() -> list[Any]:
+    """The random generator of each chain of the `pm.sample_smc` that is making its kernel."""
+    for frame, _ in walk_stack(currentframe()):
+        if frame.f_code is unwrap(pm.sample_smc).__code__ and "rngs" in frame.f_locals:
+            return frame.f_locals["rngs"]
+    raise RuntimeError(
+        "pf.SMC works only as pm.sample_smc(kernel=pf.SMC), and perhaps not with this version of "
+        "PyMC. Use pf.sample, which is the same sampler."
+    )
 
 
 @cache

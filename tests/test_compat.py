@@ -146,6 +146,24 @@ def test_pymcs_smc_kernel_has_the_methods_that_ours_replaces():
         assert list(ours) == list(theirs), name
 
 
+def test_each_smc_chain_starts_with_the_generator_that_its_kernel_saw():
+    seen, given = [], []
+
+    class Kernel(pf.SMC):
+        def __init__(self, **options):
+            seen.extend(rng.bit_generator.state for rng in _compat.smc_chain_generators())
+            super().__init__(**options)
+
+        def initialize(self, start, rng):
+            given.append(rng.bit_generator.state)
+            super().initialize(start, rng)
+
+    with pm.Model():
+        pm.Normal("y", pm.Normal("x"), observed=0.0)
+        pm.sample_smc(200, Kernel, chains=3, cores=1, random_seed=0, progressbar=False)
+    assert len(seen) == 3 and seen == given
+
+
 def test_only_pf_smc_needs_pymcs_smc_internals():
     code = """
 import sys, pymc as pm, pytest

@@ -6,7 +6,7 @@ time that a call needs them, and trusts them for the rest of that call.
 
 import json
 import sys
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
@@ -21,9 +21,13 @@ class Call:
     subject: str = ""
     #: What to close when the call ends.
     cleanup: ExitStack = field(default_factory=ExitStack)
+    #: For each costly simulator, runs that it will be asked for again but for rounding.
+    expected: dict[Hashable, Any] = field(default_factory=dict)
 
 
 _current: ContextVar[Call | None] = ContextVar("call", default=None)
+#: Kept among a frame's locals, a call ends with that frame however it exits.
+_PROLONGED = "pymc_falsify_call"
 
 
 @contextmanager
@@ -51,10 +55,22 @@ def current_call() -> Call | FrameType:
     PyMC's own samplers cannot announce themselves, so the outermost of PyMC's functions on the
     stack stands for their call.
     """
-    found: Call | FrameType | None = _current.get()
-    frame = None if found else sys._getframe()
+    if (call := _current.get()) is not None:
+        return call
+    frame = _outermost_pymc_frame()
+    return Call() if frame is None else frame.f_locals.get(_PROLONGED, frame)
+
+
+def prolong_call() -> None:
+    """Let the present `one_call` go on until the function of PyMC that led to it returns."""
+    if (frame := _outermost_pymc_frame()) is not None:
+        frame.f_locals[_PROLONGED] = _current.get()
+
+
+def _outermost_pymc_frame() -> FrameType | None:
+    found, frame = None, sys._getframe().f_back
     while frame is not None:
         if str(frame.f_globals.get("__name__")).startswith("pymc."):
             found = frame
         frame = frame.f_back
-    return found or Call()
+    return found

@@ -207,6 +207,10 @@ class ForwardOp(Op):
         """Note that these runs lie where the posterior is, which is where later calls check."""
         raise NotImplementedError
 
+    def expect(self, parameters: Array) -> None:
+        """Make these runs, and for the rest of the call use them despite rounding errors."""
+        raise NotImplementedError
+
     def keep_runs_in(self, database: Database, index: int) -> AbstractContextManager[None]:
         """Check and take in a checkpoint's `index`th table of runs, and keep it up to date."""
         raise NotImplementedError

@@ -14,16 +14,15 @@ from pymc_falsify.graph.particles import Particles
 from pymc_falsify.inference.accuracy import chaotic_share, moves_the_fit, rejects_wrongly
 from pymc_falsify.inference.estimate import Estimate
 from pymc_falsify.inference.evaluator import Evaluator, Unfinished
-from pymc_falsify.inference.importance.adaptive import ImportanceSample, reweight
-from pymc_falsify.inference.importance.threshold_path import measure_thresholds
 from pymc_falsify.inference.level import Level
+from pymc_falsify.inference.measurement import measure
 from pymc_falsify.inference.optimize.closest import approach
 from pymc_falsify.inference.optimize.modes import Modes
 from pymc_falsify.inference.optimize.multistart import find_modes
 from pymc_falsify.inference.optimize.perturbed import perturbed_fits
 from pymc_falsify.inference.options import Settings
-from pymc_falsify.inference.smc.replicates import replicate
 from pymc_falsify.inference.smc.sampler import Population, is_final, spread_out, temper
+from pymc_falsify.inference.threshold_path import measure_thresholds
 from pymc_falsify.inference.tuning import TUNING
 
 
@@ -50,7 +49,6 @@ class Outcome:
     """Without an `estimate`, the class is falsified."""
 
     estimate: Estimate | None
-    sample: ImportanceSample | None
     #: Rows of φ or tolerance, log evidence and standard error, for the looser thresholds.
     path: list[tuple[float, float, float]]
     #: See `Evidence`.
@@ -68,7 +66,6 @@ def infer(evaluator: Evaluator, settings: Settings, history: History) -> Outcome
     final, starts = Level.final(evaluator.target), history.starts
     size, levels = settings.particles, list[Population]()
     estimate: Estimate | None = None
-    sample: ImportanceSample | None = None
     while True:
         history.stage, accuracy = "modes", evaluator.accuracy
         prior, modes = search_modes(evaluator, size, True, starts)
@@ -80,11 +77,11 @@ def infer(evaluator: Evaluator, settings: Settings, history: History) -> Outcome
         doubt = _beats_the_optimiser(evaluator, last.particles, optimised, modes)
         if is_final(last.level) or len(evaluator.survivors):
             history.stage = "reweighting"
-            estimate, sample = _measure(evaluator, last, modes, earlier, settings)
+            estimate, examples = _measure(evaluator, last, modes, earlier, settings)
             if earlier is not None:
                 changed = not estimate.agrees_with(earlier, TUNING.agreement)
                 doubt = "another search changed the evidence" if changed else None
-            if rejects_wrongly(evaluator, final, estimate.particles, sample.examples):
+            if rejects_wrongly(evaluator, final, estimate.particles, examples):
                 evaluator.tighten()
                 doubt, estimate = "solver error had rejected models that fit", None
         else:
@@ -108,7 +105,7 @@ def infer(evaluator: Evaluator, settings: Settings, history: History) -> Outcome
     stricter = estimate.resampled(size, evaluator.rng) if estimate else evaluator.closest
     path = measure_thresholds(evaluator, settings.thresholds, levels, modes, stricter, size)
     history.stage = "done" if estimate else "falsified"
-    return Outcome(estimate, sample, path)
+    return Outcome(estimate, path)
 
 
 def search_modes(
@@ -126,7 +123,9 @@ def search_modes(
         modes = find_modes(evaluator, prior, n_starts, starts)
         approach(evaluator, modes.optima, prior, until_survivor)
         _refuse_chaos(evaluator, prior, modes)
-        while moves_the_fit(evaluator, evaluator.closest[:8], TUNING.passing_shift):
+        while moves_the_fit(
+            evaluator, evaluator.closest[: TUNING.n_minimax_starts], TUNING.passing_shift
+        ):
             evaluator.tighten()
         if evaluator.accuracy > accuracy / TUNING.check_refinement:
             return prior, modes
@@ -134,9 +133,9 @@ def search_modes(
 
 def _refuse_chaos(evaluator: Evaluator, prior: Particles, modes: Modes) -> None:
     target = evaluator.target
-    fitted = len(evaluator.survivors) if target.terms else modes.n_reaching >= TUNING.sure_hits
     if target.is_stochastic or not len(modes.optima):
         return
+    fitted = len(evaluator.survivors) if target.terms else modes.n_reaching >= TUNING.sure_hits
     if not fitted:
         share = chaotic_share(evaluator, prior.points[np.isfinite(prior.log_weight)])
         where, outcome = f"for about {share:.0%} of the prior", "find a fit or rule one out"
@@ -176,7 +175,7 @@ def _measure(
     modes: Modes,
     earlier: Estimate | None,
     settings: Settings,
-) -> tuple[Estimate, ImportanceSample]:
+) -> tuple[Estimate, Particles]:
     final, seeds, size = Level.final(evaluator.target), last.particles, settings.particles
     if not is_final(last.level):
         if evaluator.target.is_stochastic:
@@ -185,7 +184,7 @@ def _measure(
     while moves_the_fit(evaluator, seeds, TUNING.final_shift):
         evaluator.tighten()
         again = evaluator.run(seeds.points, seeds.log_prior)
-        seeds = again[final.contains(again)] if final.contains(again).any() else seeds
+        seeds = kept if len(kept := again[final.contains(again)]) else seeds
     if earlier is not None:
         seeds = Particles.join([seeds, earlier.resampled(len(seeds), evaluator.rng)])
     if evaluator.target.terms and len(modes.optima):
@@ -193,47 +192,13 @@ def _measure(
         seeds = spread_out(evaluator, seeds, final, modes, size, thorough=False)
     else:
         seeds = Particles.join([seeds, perturbed_fits(evaluator, modes, final, seeds)])
-    batch, log_evidence, last_estimate = 2 * size, last.log_evidence, None
-    for attempt in range(TUNING.replicate_attempts):
-        # Replicates are well mixed already, so adapting further to them gains little.
-        rounds = 1 if last_estimate else TUNING.max_rounds
-        sample = reweight(
-            evaluator, final, seeds, modes, settings.wanted, batch, log_evidence, None, rounds
+    estimate, examples = measure(evaluator, final, seeds, modes, settings, last.log_evidence)
+    if estimate is None:
+        raise Unfinished(
+            "No proposal fits the posterior, and independent populations give evidences that "
+            "cannot be reconciled. Narrow the priors, use fewer parameters, or pass more particles."
         )
-        if sample.is_sound:
-            return sample.estimate, sample
-        if not sample.is_within_reach:
-            seeds = Particles.join([seeds, sample.estimate.particles])
-            seeds, last_estimate = spread_out(evaluator, seeds, final, modes, 2 * size), None
-            continue
-        # Replicates that all start from one proposal can all miss the same mass. Then they spread
-        # beyond it, and the next proposal, which is fitted to them, gives a larger evidence.
-        estimate = replicate(evaluator, final, sample.estimate, settings, attempt)
-        wanted = TUNING.replicate_se * max(1, evaluator.target.space.dimension / 20)
-        other = last_estimate or sample.estimate
-        if other.se <= 2 * wanted and estimate.agrees_with(other, TUNING.replicate_agreement):
-            answer = estimate.pooled_with(last_estimate) if last_estimate else estimate
-            if answer.se <= wanted:
-                return answer, sample
-        seeds, log_evidence, last_estimate = estimate.particles, estimate.log_evidence, estimate
-    raise Unfinished(
-        "No proposal fits the posterior, and independent populations give evidences that cannot be "
-        "reconciled. Narrow the priors, use fewer parameters, or pass more particles."
-    )
-
-
-def measure_again(evaluator: Evaluator, outcome: Outcome, settings: Settings) -> Estimate:
-    """An independent estimate, by the means that a finished run settled on."""
-    estimate, final = outcome.estimate, Level.final(evaluator.target)
-    assert estimate is not None
-    if estimate.method == "importance":
-        options = settings.wanted, 2 * settings.particles, estimate.log_evidence, outcome.sample
-        sample = reweight(
-            evaluator, final, estimate.particles, Modes.none(evaluator.target.space), *options
-        )
-        if sample.is_sound:
-            return sample.estimate
-    return replicate(evaluator, final, estimate, settings, attempt=1)
+    return estimate, examples
 
 
 def _beats_the_optimiser(
@@ -267,9 +232,10 @@ def _confirm_falsified(evaluator: Evaluator) -> None:
 
 def _require_more_than_bad_luck(evaluator: Evaluator) -> None:
     """A noisy simulator stalls a search too, when only its luckiest runs would survive."""
-    best, shortfall = evaluator.closest[np.zeros(100, dtype=int)], evaluator.target.shortfall
+    best, shortfall = evaluator.closest[[0] * TUNING.luck_reruns], evaluator.target.shortfall
     again = shortfall(evaluator.run(best.points, best.log_prior))
-    if (again > 0).all() and not shortfall(best)[0] > 3 * np.std(again[np.isfinite(again)]):
+    reach = TUNING.luck_deviations * np.std(again[np.isfinite(again)])
+    if (again > 0).all() and not shortfall(best)[0] > reach:
         raise Unfinished(
             "The simulator's own noise almost never passes the falsifier, so survivors may "
             "exist but are too rare to find. Leave measurement noise out of the simulator and "

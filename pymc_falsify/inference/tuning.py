@@ -53,6 +53,10 @@ class Tuning:
     wrong_rejection: float = 5.0
     edge_width: float = 0.2
     typical_quantile: float = 0.01
+    #: The best fit of a noisy simulator is run again so often. It could survive by luck if it
+    #: misses by under so many of those runs' standard deviations.
+    luck_reruns: int = 100
+    luck_deviations: float = 3.0
     #: A smooth response changes 10,000 times less, in its square, over the first probe than over
     #: the second. It is chaotic if it changes by this share.
     chaos_probes: tuple[float, float] = (1e-5, 1e-3)

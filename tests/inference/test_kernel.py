@@ -40,6 +40,36 @@ def test_chains_run_in_worker_processes_after_threads_have_started(method):
     assert not np.isin(*idata.posterior["m"].values).any()
 
 
+@pytest.mark.parametrize(("cores", "stored"), [(2, False), (1, True)])
+@pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
+def test_an_external_behind_a_deterministic_repeats_no_run(tmp_path, cores, stored):
+    log = tmp_path / "calls.txt"
+
+    def square(k):
+        with log.open("a") as file:
+            file.write(f"{k:.11e}\n")
+        return k**2
+
+    external = pf.External(square, (), store=tmp_path / "runs.sqlite" if stored else None)
+    with pm.Model() as model:
+        k = pm.Uniform("k", 0.3, 7)
+        y = pm.Deterministic("y", external(k=k))
+        pm.Deterministic("doubled", external(k=2 * k))
+        pf.Unfalsified("data", y, pf.ErrorSidak(0.1), observed=2.0)
+    idata = pm.sample_smc(
+        50, pf.SMC, model=model, chains=2, cores=cores, particles=100, random_seed=0
+    )
+    calls, posterior = log.read_text().split(), idata.posterior
+    assert len(calls) == len(set(calls))
+    np.testing.assert_allclose(posterior["y"], posterior["k"] ** 2, rtol=1e-12)
+    np.testing.assert_allclose(posterior["doubled"], 4 * posterior["y"], rtol=1e-12)
+
+
+def test_the_kernel_refuses_to_run_outside_sample_smc():
+    with pytest.raises(RuntimeError, match=r"Use pf\.sample"):
+        pf.SMC(model=polynomial(1))
+
+
 def test_a_start_is_refused():
     with pytest.raises(ValueError, match="starts from the prior"):
         smc(polynomial(1), start={"coefficients": np.zeros((1000, 2))})

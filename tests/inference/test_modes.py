@@ -9,7 +9,7 @@ from known_problems import PHI, interchangeable_sinusoids, many_modes
 from scipy import stats
 
 import pymc_falsify as pf
-from pymc_falsify.inference.importance import threshold_path
+from pymc_falsify.inference import measurement
 
 PROBLEMS = {
     "32 modes under a likelihood": lambda: many_modes(pf.Likelihood(0.01)),
@@ -56,13 +56,13 @@ def test_an_outside_simulator_has_its_modes_counted_too():
 
 @pytest.mark.parametrize("n_unsound", [0, 1])
 def test_looser_thresholds_count_every_mode_even_after_an_unsound_sample(monkeypatch, n_unsound):
-    reweight, samples = threshold_path.reweight, []
+    reweight, samples = measurement.reweight, []
 
-    def unsound_at_first(*arguments):
+    def first_threshold_unsound(*arguments):
         samples.append(found := reweight(*arguments))
-        return replace(found, is_sound=False) if len(samples) <= n_unsound else found
+        return replace(found, is_sound=False) if 1 < len(samples) <= 1 + n_unsound else found
 
-    monkeypatch.setattr(threshold_path, "reweight", unsound_at_first)
+    monkeypatch.setattr(measurement, "reweight", first_threshold_unsound)
     model, _ = many_modes(pf.ErrorSidak(0.01, 0.5))
     idata = pf.sample(250, model=model, thresholds=[PHI], random_seed=0, progressbar=False)
     found = pf.evidence_path(idata).loc[PHI]

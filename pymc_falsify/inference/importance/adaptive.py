@@ -33,7 +33,6 @@ from pymc_falsify.weights import (
 @dataclass(frozen=True)
 class ImportanceSample:
     estimate: Estimate
-    prior_share: float
     #: Whether it has the wanted effective size, and an error bar that can be trusted.
     is_sound: bool
     #: Whether moves from its proposal could reach everywhere that the seeds lie.
@@ -119,20 +118,14 @@ def reweight(
     wanted: float,
     batch: int,
     log_evidence: float,
-    fixed: ImportanceSample | None = None,
-    max_rounds: int = TUNING.max_rounds,
+    max_rounds: int,
 ) -> ImportanceSample:
     """Draw until the effective size is `wanted`, or it is clear that no mixture gets there.
 
-    `seeds` and `log_evidence` are a rough sample and estimate of `level`. Given an earlier sample
-    as `fixed`, its proposal is used as it is.
+    `seeds` and `log_evidence` are a rough sample and estimate of `level`.
     """
-    stochastic, rounds, refit = evaluator.target.is_stochastic, list[_Round](), not fixed
-    if fixed:
-        rounds.append(_Round(fixed.estimate.proposal, fixed.prior_share))
-    hints = (
-        fixed.estimate.hints if fixed else modes.hints(evaluator, seeds, level, TUNING.max_modes)
-    )
+    stochastic, rounds, refit = evaluator.target.is_stochastic, list[_Round](), True
+    hints = modes.hints(evaluator, seeds, level, TUNING.max_modes)
     # Replicates cost more in more dimensions, so a lower efficiency is then still the better way.
     dimension = max(evaluator.target.space.dimension, 2 * TUNING.few_dimensions)
     least_efficiency = TUNING.least_efficiency * 2 * TUNING.few_dimensions / dimension
@@ -163,15 +156,13 @@ def reweight(
             missing = 1.05 * wanted / max(latest.effective, 1) - 1
             n = int(np.clip(missing * latest.n_drawn, batch / 4, TUNING.largest_batch * batch))
         examples, trustworthy = latest.draw(evaluator, level, n), latest.is_trustworthy()
-        covered = (
-            not trustworthy or stochastic or bool(fixed) or latest.covers(level, seeds, wanted)
-        )
+        covered = not trustworthy or stochastic or latest.covers(level, seeds, wanted)
         if sound := trustworthy and covered and latest.effective >= wanted:
             evaluator.refuse_unsolved(latest.n_unfinished, len(latest.places))
             break
         hopeless = min(latest.effective, wanted) < least_efficiency * latest.n_drawn
         hopeless = not stochastic and (hopeless or not covered)
-        refit = not fixed and len(rounds) < max_rounds
+        refit = len(rounds) < max_rounds
         if refit := refit and (hopeless or _should_refit(rounds, wanted, stochastic)):
             continue
         if stochastic:
@@ -185,7 +176,7 @@ def reweight(
     log_weights = level.log_density(seeds) - latest.log_density(seeds)
     remote = log_weights > np.median(log_weights) + TUNING.unreachable_log_weight
     within_reach = remote.mean() <= TUNING.unseen_share
-    return ImportanceSample(estimate, latest.prior_share, sound, within_reach, examples)
+    return ImportanceSample(estimate, sound, within_reach, examples)
 
 
 def _should_refit(rounds: list[_Round], wanted: float, stochastic: bool) -> bool:

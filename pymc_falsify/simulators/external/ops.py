@@ -14,6 +14,7 @@ from pytensor.graph.rewriting.basic import dfs_rewriter, node_rewriter
 from pymc_falsify._compat import call_python_from_numba
 from pymc_falsify.database import Database
 from pymc_falsify.graph.contracts import Array, ForwardOp
+from pymc_falsify.simulators.external.expected import as_expected, expect
 from pymc_falsify.simulators.external.layout import Layout
 
 if TYPE_CHECKING:
@@ -53,7 +54,8 @@ class ExternalOp(ForwardOp):
         return Apply(self, inputs, [values, pt.tensor(dtype="int8", shape=batch)])
 
     def perform(self, node: Apply, inputs: list[Array], outputs: list[list[Any]]) -> None:
-        outputs[0][0], outputs[1][0] = self.external.run(self.layout, inputs[1])
+        parameters = as_expected((self.identity, self.layout), inputs[1])
+        outputs[0][0], outputs[1][0] = self.external.run(self.layout, parameters)
         if self.strict:
             self.external.require_finished(outputs[1][0])
 
@@ -77,6 +79,10 @@ class ExternalOp(ForwardOp):
 
     def mark_posterior(self, parameters: Array) -> None:
         self.external.mark_posterior(self.layout, parameters)
+
+    def expect(self, parameters: Array) -> None:
+        self.external.run(self.layout, parameters)
+        expect((self.identity, self.layout), parameters)
 
     def keep_runs_in(self, database: Database, index: int) -> AbstractContextManager[None]:
         return self.external.keep_runs_in(database, index)

@@ -8,11 +8,11 @@ best-suited level that the search passed *and* from the draws of the next strict
 import numpy as np
 
 from pymc_falsify.graph.particles import Particles
-from pymc_falsify.graph.target import Target
 from pymc_falsify.inference.evaluator import Evaluator
-from pymc_falsify.inference.importance.adaptive import reweight
 from pymc_falsify.inference.level import Level
+from pymc_falsify.inference.measurement import measure
 from pymc_falsify.inference.optimize.modes import Modes
+from pymc_falsify.inference.options import Settings
 from pymc_falsify.inference.smc.sampler import Population, spread_out
 from pymc_falsify.inference.tuning import TUNING
 from pymc_falsify.weights import effective_size, resample
@@ -31,7 +31,7 @@ def measure_thresholds(
     if not settings:
         return rows
     thresholds = target.terms[0].rule.thresholds(np.array(settings), target.observed[0])
-    known = -np.inf
+    known, rough = -np.inf, Settings(draws=1, chains=1, particles=size // 2, thresholds=[])
     for threshold, setting in sorted(zip(thresholds, settings, strict=True)):
         level = Level.final(target, threshold)
         seeds = stricter[level.contains(stricter)][: size // 4]
@@ -44,44 +44,10 @@ def measure_thresholds(
         else:
             rows.append((setting, -np.inf, 0.0))
             continue
-        found = reweight(evaluator, level, seeds, modes, size / 2, size, known)
-        if not found.is_sound:
-            # Resampled levels can be mostly copies, so the second try moves them apart first.
-            seeds = spread_out(evaluator, seeds, level, modes, 2 * size)
-            found = reweight(evaluator, level, seeds, modes, size / 2, size, known)
-        if not found.is_sound:
+        found = measure(evaluator, level, seeds, modes, rough, known)[0]
+        if found is None:
             rows.append((setting, np.nan, np.nan))
             continue
-        known, stricter = found.estimate.log_evidence, found.estimate.resampled(size, rng)
-        rows.append((setting, known if target.is_weighted else min(known, 0), found.estimate.se))
+        known, stricter = found.log_evidence, found.resampled(size, rng)
+        rows.append((setting, known if target.is_weighted else min(known, 0), found.se))
     return rows
-
-
-def looser_settings(target: Target, thresholds: object) -> list[float]:
-    """The user's `thresholds`, checked, without the falsifier's own."""
-    if thresholds is None:
-        return []
-    automatic = isinstance(thresholds, str)
-    if automatic and thresholds != "auto":
-        raise ValueError(f'thresholds must be numbers or "auto", not {thresholds!r}.')
-    if len(target.terms) != 1:
-        if automatic:
-            return []
-        raise ValueError(
-            f"thresholds needs a model with exactly one falsifier, and this has "
-            f"{len(target.terms)}. Run each setting separately."
-        )
-    rule, observed = target.terms[0].rule, target.observed[0]
-    settings = rule.ladder() if automatic else np.unique(np.asarray(thresholds, dtype=float))
-    for setting in settings:
-        rule.at(setting)  # refuses a value that is out of range
-    settings = settings[~np.isclose(settings, rule.setting, rtol=1e-12, atol=0)]
-    if not len(settings):
-        return []
-    looser = rule.thresholds(settings, observed) >= target.goals[0]
-    if not automatic and not np.all(looser):
-        raise ValueError(
-            f"thresholds {settings[~looser].tolist()} are stricter than the falsifier's own "
-            f"{rule.setting_name} of {rule.setting:g}. Give the falsifier the strictest value."
-        )
-    return settings[looser].tolist()

@@ -1,0 +1,47 @@
+"""The evidence of a level from rough seeds: by importance sampling, or else by replicates."""
+
+from pymc_falsify.graph.particles import Particles
+from pymc_falsify.inference.estimate import Estimate
+from pymc_falsify.inference.evaluator import Evaluator
+from pymc_falsify.inference.importance.adaptive import reweight
+from pymc_falsify.inference.level import Level
+from pymc_falsify.inference.optimize.modes import Modes
+from pymc_falsify.inference.options import Settings
+from pymc_falsify.inference.smc.replicates import replicate
+from pymc_falsify.inference.smc.sampler import spread_out
+from pymc_falsify.inference.tuning import TUNING
+
+
+def measure(
+    evaluator: Evaluator,
+    level: Level,
+    seeds: Particles,
+    modes: Modes,
+    settings: Settings,
+    log_evidence: float,
+) -> tuple[Estimate | None, Particles]:
+    """An estimate, unless none can be trusted, and some of its proposal's draws."""
+    size, replicated = 2 * settings.particles, None
+    for attempt in range(TUNING.replicate_attempts):
+        # Replicates are well mixed already, so adapting further to them gains little.
+        rounds = 1 if replicated else TUNING.max_rounds
+        sample = reweight(
+            evaluator, level, seeds, modes, settings.wanted, size, log_evidence, rounds
+        )
+        if sample.is_sound:
+            return sample.estimate, sample.examples
+        if not sample.is_within_reach:
+            seeds = Particles.join([seeds, sample.estimate.particles])
+            seeds, replicated = spread_out(evaluator, seeds, level, modes, size), None
+            continue
+        # Replicates that all start from one proposal can all miss the same mass. Then they spread
+        # beyond it, and the next proposal, which is fitted to them, gives a larger evidence.
+        estimate = replicate(evaluator, level, sample.estimate, settings, attempt)
+        wanted = TUNING.replicate_se * max(1, evaluator.target.space.dimension / 20)
+        other = replicated or sample.estimate
+        if other.se <= 2 * wanted and estimate.agrees_with(other, TUNING.replicate_agreement):
+            answer = estimate.pooled_with(replicated) if replicated else estimate
+            if answer.se <= wanted:
+                return answer, sample.examples
+        seeds, log_evidence, replicated = estimate.particles, estimate.log_evidence, estimate
+    return None, sample.examples
