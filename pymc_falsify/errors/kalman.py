@@ -30,7 +30,7 @@ def innovations(series: Graph, noise: Graph, parameters: list[Graph]) -> tuple[G
     packed = pt.atleast_Nd(pt.stack(parameters), n=series.ndim)
     shape = (*series.type.shape[:-1], 2, series.type.shape[-1])
     scan = partial(_scan, len(parameters) // 2)
-    both = Computed(_filter_all, [shape], scan)(series, noise, packed)
+    both = Computed(_filter_all, [shape], scan, loops=True)(series, noise, packed)
     return pt.moveaxis(both[..., 0, :], -1, 0), pt.moveaxis(both[..., 1, :], -1, 0)
 
 

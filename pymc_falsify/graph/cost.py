@@ -22,6 +22,7 @@ from pytensor.tensor.variable import TensorVariable
 
 from pymc_falsify.graph.batching import BatchFunction
 from pymc_falsify.graph.contracts import Array, ForwardOp
+from pymc_falsify.graph.ops import Computed
 from pymc_falsify.graph.space import Space
 
 
@@ -114,7 +115,8 @@ def _is_opaque(node: Apply) -> bool:
         getattr(kind, method) is not getattr(Op, method) for method in ("pullback", "L_op", "grad")
     )
     foreign = not kind.__module__.startswith(("pytensor.", "pymc.", "pymc_falsify."))
-    return foreign or not differentiable or isinstance(node.op, ForwardOp | Scan)
+    loops = isinstance(node.op, Scan) or (isinstance(node.op, Computed) and node.op.loops)
+    return foreign or not differentiable or loops or isinstance(node.op, ForwardOp)
 
 
 def _slopes(

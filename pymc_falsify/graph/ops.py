@@ -22,7 +22,7 @@ class Computed(Op):
     """A NumPy function that returns float arrays, and carries its inputs' leading axes through.
 
     `graph`, if given, builds the same single output from PyTensor's own Ops. Compilers and
-    gradients get that.
+    gradients get that. If it `loops`, its gradient is too slow to evaluate without compiling.
     """
 
     #: How many leading axes each input has gained by vectorising.
@@ -33,10 +33,12 @@ class Computed(Op):
         function: Callable[..., Sequence[Any]],
         shapes: Sequence[tuple[int | None, ...]],
         graph: Callable[..., TensorVariable] | None = None,
+        loops: bool = False,
     ) -> None:
         self.function = function
         self.shapes = shapes
         self.graph = graph
+        self.loops = loops
         self.compiled = False
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -70,7 +72,7 @@ def _vectorize_computed(op: Computed, node: Apply, *inputs: TensorVariable) -> A
     gains = [new.ndim - old.ndim for old, new in zip(node.inputs, inputs, strict=True)]
     earlier = op.leading or [0] * len(inputs)
     shapes = [(None,) * max(gains) + shape for shape in op.shapes]
-    new = Computed(op.function, shapes, op.graph)
+    new = Computed(op.function, shapes, op.graph, op.loops)
     new.leading, aligned = [], []
     for value, gain, own in zip(inputs, gains, earlier, strict=True):
         # Axes that other inputs gained earlier must broadcast against length 1, not the new ones.

@@ -10,6 +10,7 @@ from scipy import integrate, linalg, stats
 from small_models import assert_evidence
 
 import pymc_falsify as pf
+from pymc_falsify.errors import kalman
 from pymc_falsify.errors.api import as_law
 from pymc_falsify.errors.simulation import simulate_measurements
 from pymc_falsify.graph.batching import BatchFunction
@@ -286,6 +287,18 @@ def test_the_evidence_of_a_linear_model_with_gaps_matches_the_closed_form(name):
     at = np.flatnonzero(~np.isnan(measured))
     marginal = (covariance + design @ design.T)[np.ix_(at, at)]
     assert_evidence(result, stats.multivariate_normal(cov=marginal).logpdf(measured[at]))
+
+
+def test_sampling_a_filtered_series_never_runs_the_uncompiled_scan(monkeypatch):
+    scans = []
+    monkeypatch.setattr(kalman, "_scan", lambda *arguments: scans.append(arguments))
+    measured = 1 + np.random.default_rng(0).normal(0, 0.2, (30, 2))
+    measured[5:8] = np.nan
+    with pm.Model():
+        law = pf.autoregressive(pm.HalfNormal("sigma"), pm.Uniform("rho", -1, 1))
+        pf.Unfalsified("y", pm.Normal("c") * np.ones((30, 2)), pf.Likelihood(law), measured)
+        result = pf.sample(200, random_seed=0, progressbar=False)
+    assert not scans and abs(result.posterior["c"].mean() - np.nanmean(measured)) < 0.03
 
 
 FREE = {
