@@ -22,8 +22,7 @@ from pymc_falsify.graph.calls import one_call
 from pymc_falsify.graph.contracts import Array
 from pymc_falsify.graph.draws import by_draw, is_stochastic, model_terms
 from pymc_falsify.graph.inputs import as_floats, check_prob
-from pymc_falsify.graph.stand_ins import standing_in
-from pymc_falsify.simulators.emulator.stored import stand_ins_of
+from pymc_falsify.simulators.emulator.stored import emulated_as_in
 from pymc_falsify.tables import columns
 from pymc_falsify.tables.table import is_table
 from pymc_falsify.weights import first_appearances
@@ -64,6 +63,7 @@ def prediction_bounds(
         extremes are those of the whole surviving set, found by optimisation, and may be infinite.
     """
     check_prob(prob)
+    _refuse_model(model_error)
     found = _Quantities.of(result, quantities, model)
     law = _ModelError(model_error, found.labels)
     if found.extremes is None:
@@ -112,6 +112,7 @@ def exceedance(
         `worst` is that of the least favourable survivor, which does not. It is NaN for a sampled
         model that has no surviving set, such as one with a likelihood alone.
     """
+    _refuse_model(model_error)
     found = _Quantities.of(result, quantities, model)
     law, limits = _ModelError(model_error, found.labels), _limits(limit, found.labels)
     values = found.values if found.extremes is None else np.vstack([found.values, found.extremes()])
@@ -127,6 +128,11 @@ def exceedance(
         "worst": np.nan if found.extremes is None else chances.max(axis=0),
     }
     return pd.DataFrame(summaries, found.labels)
+
+
+def _refuse_model(model_error: Any) -> None:
+    if isinstance(model_error, pm.Model):
+        raise TypeError("That argument is model_error. Pass the PyMC model by name, as model=.")
 
 
 @dataclass(frozen=True)
@@ -196,7 +202,7 @@ def _of_draws(result: xr.DataTree, quantities: Any, model: pm.Model) -> _Quantit
         graphs = [as_expression(own, model)[0].astype("float64").ravel() for own in given.values()]
         used = [*graphs, *model.observed_RVs, *model.potentials]
         recall_runs(result, used)
-        with standing_in(stand_ins_of(result, used)):
+        with emulated_as_in(result, used):
             return _search(result, model, pt.concatenate(graphs))
 
     terms = [term for term in model_terms(model).values() if not term.rule.exact]
@@ -219,7 +225,14 @@ def _search(result: xr.DataTree, model: pm.Model, quantities: Graph) -> Array:
             f"This model falsifies {np.count_nonzero(~alive):,} of the result's draws. Pass the "
             "model that was sampled, with the same data."
         )
-    return extreme_values(region, points[alive])
+    extremes, reached = extreme_values(region, points[alive])
+    if region.beyond_emulators(reached, points[alive]).any():
+        raise results.NotConverged(
+            "The surviving set reaches far beyond the draws, where the emulator has no runs, so "
+            "its extremes are not known. Narrow the priors, or bound them with pm.Truncated, and "
+            "sample again. For the range of the draws, use pf.bands(pf.predict(...))."
+        )
+    return extremes
 
 
 def _labels(name: Any, predicted: xr.DataArray) -> list[Any]:

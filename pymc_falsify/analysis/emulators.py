@@ -43,7 +43,8 @@ def plot_emulator(source: Emulator | xr.DataTree, n_outputs: int = 6) -> "Figure
         for output, row in table.head(n_outputs).iterrows():
             name = f"output {source.outputs[output] if is_table else output}"
             name = f"emulator {number}, {name}" if len(surrogates) > 1 else name
-            title = f"{name}: RMSE {row['rmse']:.2g}, {row['coverage']:.0%} covered"
+            error, coverage = row["median_error"], row["coverage"]
+            title = f"{name}: median error {error:.2g}, {coverage:.0%} covered"
             shown.append((title, [values[:, output] for values in found]))
     figure, axes = panels.new_figure(len(shown), width=4.5, n_columns=min(len(shown), N_COLUMNS))
     for ax, (title, (real, predicted, stated)) in zip(axes, shown, strict=True):

@@ -32,8 +32,11 @@ POPULATION_PER_DIMENSION, LEAST_POPULATION, ACCEPTANCE = 8, 64, 0.3
 MAX_SCORES = 2**22
 
 
-def extreme_values(region: SurvivingSet, draws: Array) -> Array:
-    """Two rows, the minima and the maxima, from draws that survive. An unbounded one is ±inf."""
+def extreme_values(region: SurvivingSet, draws: Array) -> tuple[Array, Array]:
+    """Two rows, the minima and the maxima, and the points that reach them, in that order.
+
+    The `draws` must survive. An unbounded extreme is ±inf.
+    """
     search = _Search(region, draws)
     goals = np.arange(len(search.best))
     search.confine(REACHES[0])
@@ -51,7 +54,7 @@ def extreme_values(region: SurvivingSet, draws: Array) -> Array:
         (search.best > before + tolerance)[growing] & (search.confined(growing) | stalled)
     ]
     search.best[growing] = np.inf
-    return search.best.reshape(2, -1) * [[-1], [1]]
+    return search.best.reshape(2, -1) * [[-1], [1]], search.points
 
 
 class _Search:

@@ -6,6 +6,7 @@ the draws' `median`, their band from `band_lower` to `band_upper` and range from
 and the `lower` and `upper` bounds on its residuals.
 """
 
+import warnings
 from collections.abc import Sequence
 from typing import Any
 
@@ -50,6 +51,12 @@ def fits(
     if model is None:
         raise TypeError("Pass the model that was sampled as model=, or plot inside its `with`.")
 
+    if extra := [name for name in idata["posterior"].data_vars if name not in model.named_vars]:
+        warnings.warn(
+            f"The result has draws of {extra[:10]}, which this model lacks, so the plot may not "
+            "show its fit. Pass the model that was sampled.",
+            stacklevel=4,
+        )
     terms = model_terms(model)
     names = chosen([*terms, *(rv.name for rv in model.observed_RVs)], var_names, model)
     if expression is not None and len(names) > 1:

@@ -11,9 +11,14 @@ from pytensor.graph.traversal import graph_inputs
 from pymc_falsify import results
 from pymc_falsify.errors.laws import Gaussian, Graph
 from pymc_falsify.graph.contracts import Array, ForwardOp, Status, Term
+from pymc_falsify.graph.stand_ins import stand_in
 from pymc_falsify.graph.target import Target
 from pymc_falsify.rules import NMSE, ErrorBH, ErrorSidak, LikelihoodBH, LikelihoodSidak, Residuals
 from pymc_falsify.rules.ranks import rank_fractions
+from pymc_falsify.simulators.emulator.ops import EmulatorOp
+
+#: The largest error of an emulator at an extreme, as a share of its output's range over the draws.
+TRUSTED_ERROR = 0.25
 
 
 class SurvivingSet(Target):
@@ -53,6 +58,19 @@ class SurvivingSet(Target):
     def constrained(self, points: Array) -> list[Array]:
         """The quantities, and margins that are all positive for a survivor and of order 1."""
         return self._constrained(*self._arguments(points))
+
+    def beyond_emulators(self, points: Array, draws: Array) -> Array:
+        """Whether an emulator that is taken as exact is too unsure at each point to be so."""
+        unsure = np.zeros(len(points), dtype=bool)
+        for node in [*self.forward, *self._own_runs]:
+            if isinstance(op := stand_in(node.op), EmulatorOp) and not op.uncertain:
+                inputs = self._compile([node.inputs[1]])
+                at_points, at_draws = (inputs(*self._arguments(x))[0] for x in (points, draws))
+                spans = np.ptp(op.surrogate.mean(op.checked(at_draws)[0]), axis=0)
+                errors = op.surrogate.standard_deviation(op.checked(at_points)[0])[:, spans > 0]
+                shares = errors / spans[spans > 0]
+                unsure |= (shares > TRUSTED_ERROR).reshape(len(points), -1).any(axis=1)
+        return unsure
 
     def _arguments(self, points: Array) -> tuple[Any, ...]:
         return np.zeros(len(points)), *self.space.split(points), self.accuracy, None

@@ -142,7 +142,10 @@ def autoregressive(sigma: Any, rho: Any) -> Errors:
         raise ValueError(f"rho must be one number, or a list of 1 to {MAX_ORDER} numbers.")
     law = Autoregressive(scale.sigma, *coefficients)
     if any(map(holds_own_randomness, law.inputs)):
-        raise TypeError("sigma and rho must be numbers or named variables, not a .dist().")
+        raise TypeError(
+            "sigma and rho must be numbers or named variables, not a .dist(). The series is "
+            "Gaussian: to allow for outliers, add a heavy-tailed source with combine_errors."
+        )
     law.labels = scale.labels
     law.check()
     return law

@@ -191,7 +191,7 @@ def _require_same_sensors(predicted: list[str], measured: list[str]) -> None:
     if only := list(pd.Index(predicted).difference(measured, sort=False)):
         problems.append(
             f"predictions has {_listed(only)}, which observed lacks. Leave such a column out, "
-            "or give NaN as its measurement."
+            "or give NaN as its measurement, as observed.reindex(predictions.columns) does."
         )
     if problems:
         raise ValueError(f"Sensors are matched by name, and {' Also, '.join(problems)}")

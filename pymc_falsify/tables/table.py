@@ -120,7 +120,7 @@ def falsify(
         groups = {"closest": _labelled(values, labels, best, "candidate"), "misses": misses}
     if record.n_unfinished:
         record.message += (
-            f" {record.n_unfinished:,} more failed (NaN) and have no verdict, the first in row "
+            f" {record.n_unfinished:,} more failed (NaN), with no verdict, the first in row "
             f"{labels[scan.failed][:1].tolist()[0]!r}."
         )
     stats = sums.conclude(record, sums.n_survivors)

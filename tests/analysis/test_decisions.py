@@ -221,6 +221,8 @@ def test_bounds_are_refused_where_they_would_mean_nothing(interval):
     model, result = interval
     with pytest.raises(TypeError, match="model="):
         pf.prediction_bounds(result, "x")
+    with pytest.raises(TypeError, match="by name"):
+        pf.prediction_bounds(result, "x", model)
     with pytest.raises(TypeError, match="expression"):
         pf.prediction_bounds(result, np.ones(5), model=model)
     with pm.Model():
@@ -289,3 +291,29 @@ def test_an_emulated_result_is_bounded_without_real_runs():
         pf.falsified_by(result)
     assert_within_one_percent(bounds, -np.log(0.4 + reach(2) * np.array([1, -1])))
     assert len(calls) <= 4
+
+
+def on_a_ridge(prior):
+    """The data give only the ratio of the two parameters."""
+    outside = pf.External(lambda a, b: np.exp([-a / b, -a / b / 9]), shape=2)
+    with pm.Model() as model:
+        predicted = outside(a=prior("a"), b=pm.Uniform("b", 0.2, 5))
+        pf.Unfalsified("y", predicted, pf.ErrorSidak(SIGMA, PHI), observed=[0.4, 0.9])
+        return model, pf.sample(emulate=True, random_seed=0, progressbar=False)
+
+
+@pytest.mark.slow
+def test_extremes_that_lie_beyond_an_emulator_s_runs_are_refused():
+    model, result = on_a_ridge(lambda name: pm.Normal(name, 1, 0.03))
+    with pytest.raises(pf.NotConverged, match="emulator has no runs"):
+        pf.prediction_bounds(result, "b", model=model)
+    model, result = on_a_ridge(lambda name: pm.Uniform(name, 0.9, 1.1))
+    exact = np.array([0.9, 1.1]) / -np.log(0.4 + reach(2) * np.array([-1, 1]))
+    assert_within_one_percent(pf.prediction_bounds(result, "b", model=model), exact)
+
+
+def test_a_plot_warns_of_a_model_that_lacks_the_result_s_variables(interval):
+    with pm.Model():
+        pf.Unfalsified("y", np.float64(1), pf.ErrorSidak(SIGMA), observed=1.0)
+        with pytest.warns(UserWarning, match=r"draws of \['x'\]"):
+            pf.plot_fit(interval[1])

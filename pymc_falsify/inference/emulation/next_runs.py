@@ -48,7 +48,9 @@ def next_runs(idata: xr.DataTree, n: int, model: pm.Model | None = None) -> pd.D
     require_count("n", n, 1, MAX_RUNS)
     if not isinstance(idata, xr.DataTree):
         raise TypeError(f"idata must be a result of pf.sample, not a {type(idata).__name__}.")
-    target = Target(model := pm.modelcontext(model))
+    if (model := model or pm.Model.get_context(error_if_none=False)) is None:
+        raise TypeError("Pass the model that was sampled as model=, or call inside its `with`.")
+    target = Target(model)
     ops = {node.op: node.op for node in target.forward if node.op.emulated}
     ops |= stand_ins_of(idata, [node.outputs[0] for node in target.costly])
     if not ops or any(node.op not in ops for node in target.costly):

@@ -126,15 +126,16 @@ class Emulator:
     def validate(self) -> pd.DataFrame:
         """How well emulators fitted to some of the runs predict the others.
 
-        A fifth of the runs is held out at a time. Where a parameter takes only a few values, each
-        of its inner values is held out instead, since a run on a grid is too easy to predict.
+        A fifth of the runs is held out at a time, but not those that span a parameter's range.
+        Where a parameter takes only a few values, each of its inner values is held out instead,
+        since a run on a grid is too easy to predict.
 
         Returns
         -------
         pandas.DataFrame
-            A row per output: the `rmse` and `max_error` on the held-out runs, the `relative_rmse`
-            against the output's own standard deviation, the root mean square of the `stated_sd`,
-            and the `coverage` of the stated 95% intervals.
+            A row per output: the `median_error`, `rmse` and `max_error` on the held-out runs, the
+            `relative_rmse` against the output's own standard deviation, the root mean square of
+            the `stated_sd`, and the `coverage` of the stated 95% intervals.
         """
         return summary(held_out(self.surrogate)).set_axis(self.outputs).rename_axis("output")
 

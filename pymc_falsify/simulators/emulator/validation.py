@@ -37,8 +37,10 @@ def held_out(surrogate: Surrogate) -> HeldOut:
         for level in held_out_levels(levels)
     ]
     if not folds:
-        labels = np.random.default_rng(0).permutation(len(runs)) % N_FOLDS
-        folds = [labels == label for label in np.unique(labels)]
+        labels = np.full(len(runs), -1)
+        inner = _inner_runs(runs.inputs)
+        labels[inner] = np.random.default_rng(0).permutation(len(inner)) % N_FOLDS
+        folds = [labels == label for label in np.unique(labels[inner])]
     parts = []
     for fold in folds:
         fit, rows = Surrogate(runs[~fold], surrogate.reference, surrogate.focus), runs.inputs[fold]
@@ -46,11 +48,21 @@ def held_out(surrogate: Surrogate) -> HeldOut:
     return HeldOut(*map(np.vstack, zip(*parts, strict=True)))
 
 
+def _inner_runs(rows: Array) -> Array:
+    """All but those that span the inputs' range, unless that leaves under half.
+
+    Without one of those a fit must extrapolate, which says little of the emulator that has it.
+    """
+    inner = np.setdiff1d(np.arange(len(rows)), [rows.argmin(axis=0), rows.argmax(axis=0)])
+    return inner if 2 * len(inner) >= len(rows) else np.arange(len(rows))
+
+
 def summary(found: HeldOut) -> pd.DataFrame:
     errors, spreads = np.abs(found.predicted - found.real), found.real.std(axis=0)
     rmse = np.sqrt(np.square(errors).mean(axis=0))
     return pd.DataFrame(
         {
+            "median_error": np.median(errors, axis=0),
             "rmse": rmse,
             "max_error": errors.max(axis=0),
             "relative_rmse": rmse / np.where(spreads > 0, spreads, 1),

@@ -42,6 +42,12 @@ def test_validation_reports_the_error_on_fresh_runs():
     assert found["coverage"].mean() > 0.85
 
 
+def test_validation_does_not_judge_the_emulator_by_extrapolation():
+    x = np.array([0.1, *np.linspace(0.5, 2, 12)])
+    found = pf.Emulator({"x": x}, 1 / x[:, None]).validate().iloc[0]
+    assert found["median_error"] <= found["max_error"] < 0.2
+
+
 def test_validation_shows_that_noise_cannot_be_predicted():
     parameters, _ = table(smooth, 60)
     found = pf.Emulator(parameters, np.random.default_rng(0).normal(size=(60, 3))).validate()
