@@ -1,8 +1,8 @@
 """The parts of PyMC and PyTensor that we use and that they do not promise to keep.
 
-`tests/test_compat.py` checks what we assume of each, so a new version fails there by name. Two
-adapters keep their own, because nothing else may load them: `inference/pymc_kernel` has PyMC's SMC
-kernel, and `simulators/ode/native` has the linking of ODEs into numba's graphs.
+`tests/test_compat.py` checks what we assume of each, so a new version fails there by name. It
+also checks the adapters that nothing else may load: `inference/pymc_kernel` subclasses PyMC's SMC
+kernel, and `simulators/ode/jit` and `native` call llvmlite and numba's extension interface.
 """
 
 import warnings
@@ -10,13 +10,19 @@ from collections.abc import Callable, Sequence
 from functools import cache
 from inspect import currentframe, unwrap
 from traceback import walk_stack
+from types import FrameType
 from typing import Any
 
 import pymc as pm
+from pymc.distributions.continuous import FlatRV, HalfFlatRV
+from pymc.distributions.dist_math import check_parameters
 from pymc.distributions.distribution import _support_point
+from pymc.distributions.mixture import MixtureRV
+from pymc.distributions.simulator import SimulatorRV
 from pymc.logprob.abstract import MeasurableOp, _logprob
 from pymc.logprob.utils import local_check_parameter_to_ninf_switch, replace_rvs_by_values
-from pymc.pytensorf import resolve_shapes
+from pymc.pytensorf import collect_default_updates, find_rng_nodes, reseed_rngs, resolve_shapes
+from pymc.step_methods.hmc.quadpotential import QuadPotentialFull
 from pytensor.compile.rewriting import inline_ofg_node
 from pytensor.graph.basic import Apply
 from pytensor.graph.op import Op
@@ -25,15 +31,26 @@ from pytensor.tensor import _as_tensor_variable
 from pytensor.tensor.subtensor import unflatten_index_variables
 
 __all__ = [
+    "FlatRV",
+    "HalfFlatRV",
     "MeasurableOp",
+    "MixtureRV",
+    "QuadPotentialFull",
+    "SimulatorRV",
     "call_python_from_numba",
+    "check_parameters",
+    "collect_default_updates",
+    "distribution_mean",
+    "find_rng_nodes",
     "inline_ofg_node",
     "local_check_parameter_to_ninf_switch",
     "log_likelihood_request",
+    "outermost_pymc_frame",
     "register_logprob",
     "register_support_point",
     "register_vectorize",
     "replace_rvs_by_values",
+    "reseed_rngs",
     "resolve_shapes",
     "set_print_name",
     "simulator_functions",
@@ -45,6 +62,22 @@ __all__ = [
 register_logprob = _logprob.register
 register_support_point = _support_point.register
 register_vectorize = _vectorize_node.register
+
+
+def __getattr__(name: str) -> Any:
+    """PyTensor's helpers for numba, on first use, since numba is slow to import."""
+    if name not in ("numba_njit", "register_funcify_and_cache_key"):
+        raise AttributeError(name)
+    from pytensor.link.numba.dispatch import basic
+
+    return getattr(basic, name)
+
+
+def distribution_mean(variable: Any) -> Any:
+    """The mean of a random variable, as a graph of its parameters."""
+    from pymc.distributions.moments.means import mean
+
+    return mean(variable)
 
 
 def wrap_tensor_conversion(kind: type, wrapper: Callable[[Any], Any]) -> None:
@@ -70,6 +103,16 @@ def log_likelihood_request() -> tuple[pm.Model, Sequence[str] | None] | None:
                 return None
             return pm.modelcontext(frame.f_locals["model"]), frame.f_locals["var_names"]
     return None
+
+
+def outermost_pymc_frame() -> FrameType | None:
+    """The call of PyMC's that led here, if any. Its frame lasts as long as that call."""
+    found, frame = None, currentframe()
+    while frame is not None:
+        if str(frame.f_globals.get("__name__")).startswith("pymc."):
+            found = frame
+        frame = frame.f_back
+    return found
 
 
 def smc_chain_generators() -> list[Any]:

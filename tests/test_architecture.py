@@ -65,12 +65,28 @@ def test_one_file_knows_pymcs_smc_interface():
     assert users == ["pymc_kernel.py"]
 
 
+#: Modules that have no underscore, but that PyMC and PyTensor do not promise to keep either.
+UNPROMISED = (
+    *(f"pymc.distributions.{name}." for name in ("continuous", "dist_math", "mixture")),
+    *(f"pymc.distributions.{name}." for name in ("moments", "simulator")),
+    *("pymc.logprob.abstract.", "pymc.logprob.utils.", "pymc.pytensorf.", "pymc.step_methods."),
+    *("pytensor.compile.rewriting.", "pytensor.link.", "pytensor.tensor.subtensor.unflatten"),
+)
+
+
+def test_only_the_solver_s_adapters_import_llvmlite_or_extend_numba():
+    low_level = ("llvmlite", "numba.extending", "numba.core")
+    paths = [p for p in PACKAGE.rglob("*.py") if any(n.startswith(low_level) for n in imports(p))]
+    assert sorted(path.name for path in paths) == ["jit.py", "native.py"]
+
+
 def test_only_compat_imports_private_names_of_pymc_and_pytensor():
     private = [
         (path.name, name)
         for path in PACKAGE.rglob("*.py")
         for name in imports(path)
-        if name.startswith(("pymc.", "pytensor.")) and "._" in name and path.name != "_compat.py"
+        if name.startswith(("pymc.", "pytensor.")) and path.name != "_compat.py"
+        if "._" in name or name.startswith(UNPROMISED)
     ]
     assert not private
 

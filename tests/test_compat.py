@@ -1,5 +1,6 @@
 """What we assume of the private parts of PyMC and PyTensor. Run this first on a new version."""
 
+import ctypes
 import inspect
 import subprocess
 import sys
@@ -20,6 +21,7 @@ from pytensor.graph.traversal import ancestors
 
 import pymc_falsify as pf
 from pymc_falsify import _compat
+from pymc_falsify.simulators.ode import jit
 
 
 def value(variable, inputs=None):
@@ -137,6 +139,99 @@ def test_an_index_is_rebuilt_from_a_nodes_inputs():
     node = pt.matrix()[1:3, 2].owner
     numbers = [int(value(pt.as_tensor(each))) for each in node.inputs[1:]]
     assert tuple(_compat.unflatten_index_variables(numbers, node.op.idx_list)) == (slice(1, 3), 2)
+
+
+def test_distributions_have_the_ops_that_we_recognise():
+    assert isinstance(pm.Flat.dist().owner.op, _compat.FlatRV)
+    assert isinstance(pm.HalfFlat.dist().owner.op, _compat.HalfFlatRV)
+    simulator = pm.Simulator.dist(lambda rng, a, size: a, 1.0)
+    assert isinstance(simulator.owner.op, _compat.SimulatorRV)
+
+
+def test_a_mixture_s_second_input_is_its_weights():
+    node = pm.Mixture.dist([0.25, 0.75], pm.Normal.dist([0, 1])).owner
+    assert isinstance(node.op, _compat.MixtureRV)
+    assert value(node.inputs[1]).tolist() == [0.25, 0.75]
+
+
+def test_a_distribution_gives_its_mean():
+    assert value(_compat.distribution_mean(pm.Uniform.dist(1, 4))) == 2.5
+
+
+def test_a_checked_parameter_raises_when_it_is_invalid():
+    x = pt.scalar()
+    checked = _compat.check_parameters(2 * x, x > 0, msg="x > 0")
+    assert value(checked, {x: 1}) == 2
+    with pytest.raises(ValueError, match="x > 0"):
+        value(checked, {x: -1})
+
+
+def test_a_draw_s_generator_can_be_found_seeded_and_advanced():
+    x = pm.Normal.dist()
+    generators, updates = _compat.find_rng_nodes([x]), _compat.collect_default_updates([x])
+    assert list(updates) == generators and len(generators) == 1
+    draw, found = pytensor.function([], x, updates=updates, mode="FAST_COMPILE"), []
+    for _ in range(2):
+        _compat.reseed_rngs(generators, 1)
+        found.append([float(draw()), float(draw())])
+    assert found[0] == found[1] and found[0][0] != found[0][1]
+
+
+def test_a_full_mass_matrix_is_given_as_a_covariance():
+    potential = _compat.QuadPotentialFull(np.array([[2.0, 1.0], [1.0, 3.0]]))
+    assert potential.velocity(np.array([1.0, 0.0])).tolist() == [2, 1]
+
+
+def test_an_elementwise_op_names_its_numpy_function_once_it_is_prepared():
+    node = pt.exp(pt.vector()).owner
+    node.op.prepare_node(node, None, None, "py")
+    assert node.op.nfunc is np.exp and node.op.nfunc_spec[1:] == (1, 1)
+
+
+def test_a_blockwise_op_says_whether_it_has_a_gufunc():
+    op = pt.linalg.det(pt.tensor3()).owner.op
+    assert op.gufunc_spec or op.core_op.gufunc_spec
+
+
+def test_a_call_of_pymc_s_keeps_one_frame_which_can_hold_a_note():
+    frames, notes = [], []
+
+    def logp(observed, mean):
+        if (frame := _compat.outermost_pymc_frame()) not in frames:
+            frames.append(frame)
+        notes.append(frame.f_locals.setdefault("a note", len(notes)))
+        return -((observed - mean) ** 2)
+
+    with pm.Model() as model:
+        x = pm.Normal("x")
+        for name in "ab":
+            pm.CustomDist(name, x, logp=logp, observed=0.0)
+    del frames[:], notes[:]
+    model.logp()
+    assert len(frames) == 1 and len(notes) > 1 and set(notes) == {0}
+    assert _compat.outermost_pymc_frame() is None
+
+
+def test_numba_links_a_registered_implementation(double):
+    @_compat.register_funcify_and_cache_key(type(double))
+    def triple(op, node, **kwargs):
+        return _compat.numba_njit(lambda x: 3 * x), None
+
+    x = pt.vector()
+    assert pytensor.function([x], double(x), mode="NUMBA")([1.0]).tolist() == [3]
+
+
+def test_llvmlite_compiles_and_loads_a_kernel(monkeypatch, tmp_path):
+    monkeypatch.setattr(jit, "cache_folder", lambda: tmp_path)
+    source = "define double @kernel(double %x) {\n%y = fmul double %x, 7.0\nret double %y\n}"
+    assert ctypes.CFUNCTYPE(ctypes.c_double, ctypes.c_double)(jit.load(source))(2) == 14
+
+
+def test_numba_s_compiled_code_calls_the_solver_s_kernels(recwarn):
+    rate, ode = pt.dscalar(), pf.ODE(lambda t, y, p, u: -p.rate * y, ["rate"], y0=[1])
+    solve = pytensor.function([rate], ode([1.0], rate=rate), mode="NUMBA")
+    assert solve(2.0) == pytest.approx(np.exp(-2), rel=1e-3)
+    assert not [warning for warning in recwarn if "object mode" in str(warning.message)]
 
 
 def test_pymcs_smc_kernel_has_the_methods_that_ours_replaces():

@@ -7,9 +7,9 @@ import numpy as np
 import pandas as pd
 import pymc as pm
 import xarray as xr
-from pymc.step_methods.hmc.quadpotential import QuadPotentialFull
 
 from pymc_falsify import results
+from pymc_falsify._compat import QuadPotentialFull
 from pymc_falsify.analysis.prediction import posterior_of
 from pymc_falsify.graph.contracts import Array
 from pymc_falsify.graph.draws import by_draw, transformed_draws

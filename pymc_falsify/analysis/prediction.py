@@ -7,12 +7,12 @@ import numpy as np
 import pymc as pm
 import pytensor.tensor as pt
 import xarray as xr
-from pymc.distributions.simulator import SimulatorRV
 from pymc.exceptions import UndefinedMomentException
 from pytensor.graph.traversal import applys_between
 from pytensor.tensor.variable import TensorVariable
 
 from pymc_falsify import results
+from pymc_falsify._compat import SimulatorRV, distribution_mean
 from pymc_falsify.analysis.bands import POSTERIOR
 from pymc_falsify.analysis.comparison import ClassPrior, compare
 from pymc_falsify.graph.calls import one_call
@@ -136,8 +136,6 @@ def as_expression(expression: Any, model: Any) -> tuple[TensorVariable, str | No
 
 def _predicted_by(variable: TensorVariable, model: pm.Model) -> TensorVariable:
     """The prediction behind a term or an observed variable, whose own value is just the data."""
-    from pymc.distributions.moments.means import mean
-
     if isinstance(variable.owner.op, SimulatorRV):
         raise ValueError(
             f"{variable.name!r} is a stochastic pm.Simulator, which has no one prediction for a "
@@ -148,7 +146,7 @@ def _predicted_by(variable: TensorVariable, model: pm.Model) -> TensorVariable:
     if variable in model.potentials:
         return variable
     try:
-        return mean(variable)
+        return distribution_mean(variable)
     except (NotImplementedError, UndefinedMomentException):
         raise ValueError(
             f"PyMC knows no mean for {variable.name!r}. Give its prediction as the expression=, "

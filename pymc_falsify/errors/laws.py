@@ -13,9 +13,9 @@ from typing import Any, Self
 import numpy as np
 import pymc as pm
 import pytensor.tensor as pt
-from pymc.distributions.dist_math import check_parameters
 from pytensor.tensor.variable import TensorVariable
 
+from pymc_falsify._compat import check_parameters
 from pymc_falsify.errors.arrays import as_measurements
 from pymc_falsify.graph.batching import evaluate
 from pymc_falsify.graph.contracts import Array

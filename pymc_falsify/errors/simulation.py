@@ -4,12 +4,12 @@ from collections.abc import Mapping
 
 import numpy as np
 import pytensor.tensor as pt
-from pymc.pytensorf import find_rng_nodes
 from pytensor import shared
 from pytensor.graph.fg import FunctionGraph
 from pytensor.graph.replace import graph_replace
 from pytensor.tensor.random.op import RandomVariable
 
+from pymc_falsify._compat import find_rng_nodes
 from pymc_falsify.errors.laws import Errors, Graph
 from pymc_falsify.graph.contracts import Array
 from pymc_falsify.graph.draws import evaluate_draws

@@ -5,13 +5,14 @@ time that a call needs them, and trusts them for the rest of that call.
 """
 
 import json
-import sys
 from collections.abc import Hashable, Iterator
 from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from types import FrameType
 from typing import Any
+
+from pymc_falsify._compat import outermost_pymc_frame
 
 
 @dataclass(eq=False)
@@ -57,20 +58,11 @@ def current_call() -> Call | FrameType:
     """
     if (call := _current.get()) is not None:
         return call
-    frame = _outermost_pymc_frame()
+    frame = outermost_pymc_frame()
     return Call() if frame is None else frame.f_locals.get(_PROLONGED, frame)
 
 
 def prolong_call() -> None:
     """Let the present `one_call` go on until the function of PyMC that led to it returns."""
-    if (frame := _outermost_pymc_frame()) is not None:
+    if (frame := outermost_pymc_frame()) is not None:
         frame.f_locals[_PROLONGED] = _current.get()
-
-
-def _outermost_pymc_frame() -> FrameType | None:
-    found, frame = None, sys._getframe().f_back
-    while frame is not None:
-        if str(frame.f_globals.get("__name__")).startswith("pymc."):
-            found = frame
-        frame = frame.f_back
-    return found

@@ -7,7 +7,6 @@ import numpy as np
 import pymc as pm
 import pytensor.tensor as pt
 import xarray as xr
-from pymc.distributions.simulator import SimulatorRV
 from pymc.logprob.basic import conditional_logp
 from pytensor.compile import SharedVariable
 from pytensor.graph.basic import Constant, Variable, clone_get_equiv
@@ -15,7 +14,7 @@ from pytensor.graph.replace import graph_replace
 from pytensor.graph.traversal import ancestors, applys_between, graph_inputs
 from pytensor.tensor.variable import TensorVariable
 
-from pymc_falsify._compat import MeasurableOp, replace_rvs_by_values
+from pymc_falsify._compat import MeasurableOp, SimulatorRV, replace_rvs_by_values
 from pymc_falsify.graph.batching import BatchFunction
 from pymc_falsify.graph.contracts import Array, ForwardOp, Status, Term, TermMarker
 from pymc_falsify.graph.stand_ins import stand_in

@@ -5,8 +5,6 @@ from typing import Any
 import numpy as np
 import pymc as pm
 import pytensor.tensor as pt
-from pymc.distributions.mixture import MixtureRV
-from pymc.pytensorf import reseed_rngs
 from pytensor.graph.basic import Variable
 from pytensor.graph.fg import FunctionGraph
 from pytensor.graph.op import HasInnerGraph
@@ -16,7 +14,7 @@ from pytensor.tensor.random.basic import BernoulliRV, CategoricalRV
 from pytensor.tensor.random.type import RandomGeneratorType
 from pytensor.tensor.variable import TensorVariable
 
-from pymc_falsify._compat import resolve_shapes
+from pymc_falsify._compat import MixtureRV, reseed_rngs, resolve_shapes
 from pymc_falsify.graph.batching import BatchFunction
 from pymc_falsify.graph.contracts import Array
 

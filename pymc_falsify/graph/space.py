@@ -12,8 +12,6 @@ from typing import Any
 import numpy as np
 import pymc as pm
 import pytensor.tensor as pt
-from pymc.distributions.continuous import FlatRV, HalfFlatRV
-from pymc.distributions.simulator import SimulatorRV
 from pymc.distributions.transforms import Ordered
 from pymc.logprob.basic import transformed_conditional_logp
 from pymc.logprob.transforms import (
@@ -25,7 +23,7 @@ from pytensor.graph.traversal import graph_inputs
 from pytensor.tensor.random.basic import DirichletRV, UniformRV
 from pytensor.tensor.variable import TensorVariable
 
-from pymc_falsify._compat import replace_rvs_by_values
+from pymc_falsify._compat import FlatRV, HalfFlatRV, SimulatorRV, replace_rvs_by_values
 from pymc_falsify.graph.batching import BatchFunction, evaluate
 from pymc_falsify.graph.contracts import Array
 from pymc_falsify.graph.draws import evaluate_draws

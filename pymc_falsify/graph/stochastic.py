@@ -5,13 +5,12 @@ from typing import Any
 
 import numpy as np
 import pytensor.tensor as pt
-from pymc.distributions.simulator import SimulatorRV
 from pytensor.graph.basic import Apply, Variable
 from pytensor.graph.op import Op
 from pytensor.tensor.type_other import NoneTypeT
 from pytensor.tensor.variable import TensorVariable
 
-from pymc_falsify._compat import register_vectorize
+from pymc_falsify._compat import SimulatorRV, register_vectorize
 from pymc_falsify.graph.contracts import Array
 
 

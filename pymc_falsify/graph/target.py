@@ -7,7 +7,6 @@ import numpy as np
 import pymc as pm
 import pytensor.scalar as ps
 import pytensor.tensor as pt
-from pymc.distributions.simulator import SimulatorRV
 from pytensor.compile.ops import ViewOp
 from pytensor.graph.basic import Apply, Variable
 from pytensor.graph.fg import FunctionGraph
@@ -24,7 +23,7 @@ from pytensor.tensor.shape import SpecifyShape
 from pytensor.tensor.variable import TensorVariable
 
 from pymc_falsify import results
-from pymc_falsify._compat import simulator_functions
+from pymc_falsify._compat import SimulatorRV, simulator_functions
 from pymc_falsify.graph.batching import BatchFunction, evaluate
 from pymc_falsify.graph.contracts import Array, ForwardOp, Status, Term, TermMarker
 from pymc_falsify.graph.cost import Cost

@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 import pymc as pm
 from pymc.distributions.distribution import SymbolicRandomVariable
-from pymc.pytensorf import collect_default_updates
 
 from pymc_falsify._compat import (
+    collect_default_updates,
     log_likelihood_request,
     register_logprob,
     register_support_point,

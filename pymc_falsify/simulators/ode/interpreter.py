@@ -13,8 +13,8 @@ from pytensor.graph.traversal import toposort
 from pytensor.tensor.elemwise import CAReduce, Elemwise
 from pytensor.tensor.linalg.inverse import MatrixInverse
 from pytensor.tensor.linalg.solvers.general import Solve
-from pytensor.tensor.subtensor import unflatten_index_variables
 
+from pymc_falsify._compat import unflatten_index_variables
 from pymc_falsify.graph.contracts import Array
 from pymc_falsify.simulators.ode import linear
 from pymc_falsify.simulators.ode.expression import (

@@ -16,8 +16,8 @@ from llvmlite import ir
 from numba import types
 from numba.extending import intrinsic
 from pytensor.graph.basic import Apply
-from pytensor.link.numba.dispatch.basic import numba_njit, register_funcify_and_cache_key
 
+from pymc_falsify._compat import numba_njit, register_funcify_and_cache_key
 from pymc_falsify.simulators.ode.ops import UNFINISHED, Prepare, Solve
 from pymc_falsify.simulators.ode.signals import polynomial_pieces, time_limits
 from pymc_falsify.simulators.ode.solver import Kernel, Solver, descent

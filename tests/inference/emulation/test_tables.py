@@ -84,6 +84,8 @@ def test_next_runs_lead_to_the_exact_answer():
     )
     with pytest.raises(ValueError, match="n must be a whole number"):
         pf.next_runs(idata, 0, model)
+    with pytest.raises(TypeError, match="as model="):
+        pf.next_runs(idata, 4)
 
 
 def test_next_runs_take_the_result_of_a_falsified_class():
