@@ -17,6 +17,7 @@ from typing import Any, ClassVar, Protocol, Self
 import numpy as np
 import pytensor.tensor as pt
 from numpy.typing import NDArray
+from pymc.distributions.distribution import SymbolicRandomVariable
 from pytensor.gradient import DisconnectedType
 from pytensor.graph.basic import Apply
 from pytensor.graph.op import Op
@@ -130,6 +131,10 @@ class TermMarker(Op):
                 "pf.Likelihood for NUTS."
             )
         return [cotangents[0], *(DisconnectedType()() for _ in inputs[1:])]
+
+
+class TermVariable(SymbolicRandomVariable):
+    """An observed variable whose log density is one marked term."""
 
 
 def mark_term(

@@ -12,11 +12,12 @@ from pytensor.compile import SharedVariable
 from pytensor.graph.basic import Constant, Variable, clone_get_equiv
 from pytensor.graph.replace import graph_replace
 from pytensor.graph.traversal import ancestors, applys_between, graph_inputs
+from pytensor.tensor.random.op import RandomVariable
 from pytensor.tensor.variable import TensorVariable
 
 from pymc_falsify._compat import MeasurableOp, SimulatorRV, replace_rvs_by_values
 from pymc_falsify.graph.batching import BatchFunction
-from pymc_falsify.graph.contracts import Array, ForwardOp, Status, Term, TermMarker
+from pymc_falsify.graph.contracts import Array, ForwardOp, Status, Term, TermMarker, TermVariable
 from pymc_falsify.graph.stand_ins import stand_in
 
 
@@ -100,11 +101,25 @@ def by_draw(posterior: xr.Dataset) -> dict[str, Array]:
     return {str(name): a.values.reshape(-1, *a.shape[2:]) for name, a in ordered.items()}
 
 
+def separate_logps(
+    model: pm.Model, to_values: Mapping[Variable, Variable], transforms: Mapping[Variable, Any]
+) -> list[TensorVariable] | None:
+    """The observed variables' log densities, unless they need PyMC's joint one, which is slow."""
+    if not all(isinstance(rv.owner.op, RandomVariable | TermVariable) for rv in model.observed_RVs):
+        return None
+    logps = [pm.logp(rv, to_values[rv], warn_rvs=False) for rv in model.observed_RVs]
+    logps = replace_rvs_by_values(logps, rvs_to_values=to_values, rvs_to_transforms=transforms)
+    # Only the joint density tells a simulator's draws from those of a stray random variable.
+    random = any(isinstance(node.op, MeasurableOp) for node in applys_between([], logps))
+    return None if random else logps
+
+
 def model_terms(model: pm.Model) -> dict[str, Term]:
     """The model's falsifiers and `Likelihood`s by name, as graphs that `evaluate_draws` takes."""
     to_values = model.rvs_to_values | {rv: rv.type(rv.name) for rv in model.free_RVs}
-    logps = conditional_logp(to_values)
-    graphs = [logps[to_values[rv]] for rv in model.observed_RVs]
+    if (graphs := separate_logps(model, to_values, {})) is None:
+        logps = conditional_logp(to_values)
+        graphs = [logps[to_values[rv]] for rv in model.observed_RVs]
     graphs += replace_rvs_by_values(model.potentials, rvs_to_values=to_values)
     found = [
         (variable.name, Term.from_marker(node))

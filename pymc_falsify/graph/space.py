@@ -26,7 +26,7 @@ from pytensor.tensor.variable import TensorVariable
 from pymc_falsify._compat import FlatRV, HalfFlatRV, SimulatorRV, replace_rvs_by_values
 from pymc_falsify.graph.batching import BatchFunction, evaluate
 from pymc_falsify.graph.contracts import Array
-from pymc_falsify.graph.draws import evaluate_draws
+from pymc_falsify.graph.draws import evaluate_draws, separate_logps
 from pymc_falsify.graph.inputs import is_data, known_shape
 from pymc_falsify.graph.named_axes import has_named_axes, lowered, stand_in
 from pymc_falsify.graph.priors import (
@@ -61,25 +61,11 @@ class Space:
         self._named_axes = {old: new for old, (_, new) in pairs.items() if has_named_axes(old)}
         self.values = [root if has_named_axes(old) else old for old, (root, _) in pairs.items()]
 
-        logps = transformed_conditional_logp(
-            self.variables + model.observed_RVs,
-            rvs_to_values=self._to_values,
-            rvs_to_transforms=self._transforms,
+        separate = separate_logps(model, self._to_values, self._transforms)
+        self.observed_logps = (
+            self._joint_logps[len(self.variables) :] if separate is None else self._plain(separate)
         )
-        logps = self._plain(logps)
-        priors = [logp.sum() for logp in logps[: len(self.variables)]]
-        for index, rv in enumerate(self.variables):
-            if self._is_dirichlet(rv):
-                (shapes,) = self.in_values([rv.owner.inputs[2]])
-                priors[index] = dirichlet_log_density(self.values[index], shapes).sum()
-        self.observed_logps = logps[len(self.variables) :]
-        # An index out of range raises for the whole batch, so each discrete variable is tested
-        # before anything that may use it.
         self._discrete = [not rv.dtype.startswith("float") for rv in self.variables]
-        pieces = [[p] for p, discrete in zip(priors, self._discrete, strict=True) if discrete]
-        pieces.append([p for p, d in zip(priors, self._discrete, strict=True) if not d])
-        self._prior_graphs = [pt.add(*piece) for piece in pieces if piece]
-
         self._uniform = self._uniform_priors()
         self._drawer = self._uniform or Drawer(self._random_values())
         self.shapes = [value.shape[1:] for value in self._drawer(8, np.random.default_rng(0))]
@@ -155,8 +141,27 @@ class Space:
         return drawer if np.less(*drawer.bounds).all() else None
 
     @cached_property
+    def _joint_logps(self) -> list[TensorVariable]:
+        """Of the free variables, then of the observed ones."""
+        logps = transformed_conditional_logp(
+            self.variables + self.model.observed_RVs,
+            rvs_to_values=self._to_values,
+            rvs_to_transforms=self._transforms,
+        )
+        return self._plain(logps)
+
+    @cached_property
     def _log_priors(self) -> list[BatchFunction]:
-        return [BatchFunction(self.values, [graph]) for graph in self._prior_graphs]
+        priors = [logp.sum() for logp in self._joint_logps[: len(self.variables)]]
+        for index, rv in enumerate(self.variables):
+            if self._is_dirichlet(rv):
+                (shapes,) = self.in_values([rv.owner.inputs[2]])
+                priors[index] = dirichlet_log_density(self.values[index], shapes).sum()
+        # An index out of range raises for the whole batch, so each discrete variable is tested
+        # before anything that may use it.
+        pieces = [[p] for p, discrete in zip(priors, self._discrete, strict=True) if discrete]
+        pieces.append([p for p, d in zip(priors, self._discrete, strict=True) if not d])
+        return [BatchFunction(self.values, [pt.add(*piece)]) for piece in pieces if piece]
 
     def _decay(self, points: Array, columns: Array) -> Array:
         """How fast the log prior falls outwards, at the edge of each point's resolved range."""

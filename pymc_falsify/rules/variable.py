@@ -5,7 +5,6 @@ from typing import Any
 
 import numpy as np
 import pymc as pm
-from pymc.distributions.distribution import SymbolicRandomVariable
 
 from pymc_falsify._compat import (
     collect_default_updates,
@@ -16,6 +15,7 @@ from pymc_falsify._compat import (
 )
 from pymc_falsify.errors.laws import Graph
 from pymc_falsify.graph.batching import evaluate
+from pymc_falsify.graph.contracts import TermVariable
 from pymc_falsify.graph.inputs import known_shape
 from pymc_falsify.graph.named_axes import has_named_axes
 from pymc_falsify.rules.term import Scorer
@@ -70,7 +70,7 @@ def Unfalsified(
     return pm.modelcontext(None).register_rv(variable, name, observed=observed, dims=dims)
 
 
-class UnfalsifiedRV(SymbolicRandomVariable):
+class UnfalsifiedRV(TermVariable):
     """Inputs: the prediction, the rule's inputs, then the random streams of a draw.
 
     `pm.CustomDist` would do, but registers a class for each variable, which is never freed.
