@@ -187,11 +187,7 @@ def _measure(
         seeds = kept if len(kept := again[final.contains(again)]) else seeds
     if earlier is not None:
         seeds = Particles.join([seeds, earlier.resampled(len(seeds), evaluator.rng)])
-    if evaluator.target.terms and len(modes.optima):
-        # Survivors can trail off far from any optimum, where tempering does not follow them.
-        seeds = spread_out(evaluator, seeds, final, modes, size, thorough=False)
-    else:
-        seeds = Particles.join([seeds, perturbed_fits(evaluator, modes, final, seeds)])
+    seeds = Particles.join([seeds, perturbed_fits(evaluator, modes, final, seeds)])
     estimate, examples = measure(evaluator, final, seeds, modes, settings, last.log_evidence)
     if estimate is None:
         raise Unfinished(

@@ -26,6 +26,9 @@ class Tuning:
     # The population. A covariance needs tens of particles per dimension.
     particles: int = 1000
     particles_per_dimension: int = 60
+    #: Tempering halves its particles for so many descents that reached the best fit, down to this.
+    hits_per_halving: float = 3.0
+    least_particles_per_dimension: int = 30
     #: Batches to spend on finding enough draws with any weight.
     max_first_batches: int = 60
     #: With so large a share of the prior surviving, the draws themselves find every mode.
@@ -274,8 +277,8 @@ class Tuning:
     points_per_entry: float = 0.75
     #: Beyond so many dimensions, memberships are noisy too, and each entry needs more points.
     costly_dimensions: int = 8
-    #: Degrees of freedom: heavy tails in few dimensions, and very heavy for the broad component.
-    least_freedom: float = 5.0
+    #: Degrees of freedom. Tails are light, since the halo and the broad component guard them.
+    least_freedom: float = 10.0
     freedom_per_dimension: float = 1.0
     broad_freedom: float = 3.0
     #: The broad component is wider across a sheared sheet, and a little along it.
@@ -325,8 +328,10 @@ class Tuning:
     #: Above the first, refitting cannot pay. Below the last, replicates are cheaper.
     good_efficiency: float = 0.3
     least_efficiency: float = 0.03
-    #: A new fit is tried only if several times its own cost is still to be drawn.
-    refit_payback: float = 3.0
+    #: Pilots only teach the next fit. They stop once they cost as much as the sample itself would.
+    max_pilots: int = 6
+    #: A pilot draws this share of the wanted size, within the usual limits on a batch.
+    pilot_share: float = 0.5
     #: Below these, the next fit is thorough, and its seeds are moved again first.
     thorough_efficiency: float = 0.035
     poor_efficiency: float = 0.015

@@ -2,11 +2,12 @@
 
 Tempering finds where the mass is but measures it badly. These weights give the evidence with a
 standard error, the right share to each mode, and nearly independent draws. The mixture is refitted
-to its own weighted draws until it is efficient and no weight dominates; only draws from the last
-mixture count towards the answer.
+to small pilot samples until it is efficient, and again if a weight dominates. Only draws from the
+last mixture count towards the answer.
 """
 
 from dataclasses import dataclass, field
+from functools import partial
 
 import numpy as np
 
@@ -124,15 +125,25 @@ def reweight(
 
     `seeds` and `log_evidence` are a rough sample and estimate of `level`.
     """
-    stochastic, rounds, refit = evaluator.target.is_stochastic, list[_Round](), True
+    stochastic = evaluator.target.is_stochastic
     hints = modes.hints(evaluator, seeds, level, TUNING.max_modes)
+    fit = partial(_fit, evaluator, level, hints, log_evidence)
+    pilots, latest = list[_Round](), fit(seeds, [], False)
+    pilot_size = int(np.clip(TUNING.pilot_share * wanted, batch / 2, 2 * batch))
+    while max_rounds > 1 and not stochastic and len(pilots) < TUNING.max_pilots:
+        latest.draw(evaluator, level, pilot_size)
+        efficient = latest.effective >= TUNING.good_efficiency * pilot_size
+        if latest.is_trustworthy() and (efficient or (len(pilots) + 1) * latest.effective > wanted):
+            break
+        pilots.append(latest)
+        latest = fit(seeds, pilots, False)
     # Replicates cost more in more dimensions, so a lower efficiency is then still the better way.
     dimension = max(evaluator.target.space.dimension, 2 * TUNING.few_dimensions)
     least_efficiency = TUNING.least_efficiency * 2 * TUNING.few_dimensions / dimension
-    thorough, n_spread, covered = False, 0, True
+    rounds, refit, thorough, n_spread, covered = [latest], False, False, 0, True
     while True:
         if refit:
-            efficiency = rounds[-1].effective / rounds[-1].n_drawn if rounds else 1
+            efficiency = rounds[-1].effective / rounds[-1].n_drawn
             thorough |= not stochastic and (efficiency < TUNING.thorough_efficiency or not covered)
             # So few effective draws say little about the shape, whereas moves improve any.
             if (
@@ -148,8 +159,7 @@ def reweight(
                     modes,
                     n_spread * batch // 2,
                 )
-            earlier = [] if spread else rounds
-            rounds.append(_fit(evaluator, level, seeds, hints, earlier, log_evidence, thorough))
+            rounds.append(fit(seeds, [] if spread else pilots + rounds, thorough))
         latest = rounds[-1]
         n = batch * min(len(rounds), TUNING.largest_first_batch)
         if latest.n_drawn:
@@ -188,18 +198,16 @@ def _should_refit(rounds: list[_Round], wanted: float, stochastic: bool) -> bool
         return len(rounds) == 1 and 10 * TUNING.least_effective <= latest.effective < wanted / 8
     if len(rounds) > TUNING.adaptive_rounds or len(latest.batches) > 1:
         return efficiency < TUNING.poor_efficiency
-    worthwhile = wanted > TUNING.refit_payback * latest.effective * (1 + 1 / len(rounds))
-    inefficient = efficiency < TUNING.good_efficiency and worthwhile
-    return inefficient or not latest.is_trustworthy()
+    return not latest.is_trustworthy()
 
 
 def _fit(
     evaluator: Evaluator,
     level: Level,
-    seeds: Particles,
     hints: Hints,
-    rounds: list[_Round],
     log_evidence: float,
+    seeds: Particles,
+    rounds: list[_Round],
     thorough: bool,
 ) -> _Round:
     particles, weights = seeds, np.full(len(seeds), 1 / len(seeds))

@@ -151,7 +151,8 @@ def _iterate(
     fits, trials = Fit(*(np.hstack(pair) for pair in pairs)), np.hstack([trials, corrected])
     gains = here.cost[tried, None] - fits.cost
     if with_prior and not space.is_flat:
-        gains += steps.prior_cost(space, points[tried])[:, None] - steps.prior_cost(space, trials)
+        prior = steps.prior_cost(space, np.hstack([points[tried, None], trials]))
+        gains += prior[:, :1] - prior[:, 1:]
     if not whole.all():
         # The trapezoid rule gives the change in the part of the cost that is in view.
         changes = (here.features[tried, None] - fits.features) * in_view[tried, None]

@@ -69,8 +69,8 @@ def prior_derivatives(space: Space, points: Array) -> tuple[Array, Array]:
     if space.is_flat:
         return 0 * lengths, 0 * lengths
     steps = lengths[..., None] * np.eye(lengths.shape[1])
-    here = prior_cost(space, points)[:, None]
-    once, twice = (prior_cost(space, moved(space, points, k * steps)) - here for k in (1, 2))
+    costs = prior_cost(space, moved(space, points, np.hstack([0 * steps[:, :1], steps, 2 * steps])))
+    once, twice = np.hsplit(costs[:, 1:] - costs[:, :1], 2)
     derivatives = (2 * once - twice / 2) / lengths, (twice - 2 * once) / lengths**2
     gradient, curvature = (np.where(np.isfinite(d), d, 0) for d in derivatives)
     return gradient, np.maximum(curvature, 0)

@@ -45,22 +45,24 @@ def temper(
     target, rng = evaluator.target, evaluator.rng
     level, visited, mover, thorough = final.at_prior(), prior, Mover(), False
     levels = [Population(level, prior, 0.0, evaluator.n_simulations)]
-    # Where descents reach the best fit with ease, fewer particles need go looking for another.
-    passing = size // 2 if modes.n_reaching >= TUNING.sure_hits else size
+    # The more descents have reached the best fit, the fewer particles need look for another.
+    least = TUNING.least_particles_per_dimension * max(
+        target.space.dimension, TUNING.few_dimensions
+    )
+    halvings = modes.n_reaching / TUNING.hits_per_halving
+    n = min(size, max(int(size * 0.5**halvings), min(least, size // 2)))
     while not is_final(level) and not _has_stalled(evaluator, levels):
         new = next_level(target, level, final, visited) or level
         log_weights = new.log_ratio(level, visited)
         log_evidence = levels[-1].log_evidence + log_sum(log_weights) - np.log(len(visited))
-        level, particles = (
-            new,
-            visited[resample(log_weights, size if is_final(new) else passing, rng)],
-        )
+        level, particles = new, visited[resample(log_weights, n, rng)]
         if is_final(level) and effective_size(log_weights) >= size / 2:
             particles = visited[resample(log_weights, max(size, len(visited) // 2), rng)]
         else:
             visits, memory = _rejuvenate(evaluator, particles, level, modes, mover, thorough)
-            visited, particles = Particles.join(visits), visits[-1]
-            thorough = memory > TUNING.thorough_memory
+            visited = Particles.join(visits)
+            particles = visited[-size:] if is_final(level) else visits[-1]
+            thorough = memory > TUNING.thorough_memory and modes.n_reaching < TUNING.sure_hits
         levels.append(Population(level, particles, float(log_evidence), evaluator.n_simulations))
         passed(levels[-1])
     return levels
@@ -72,7 +74,6 @@ def spread_out(
     level: Level,
     modes: Modes,
     size: int,
-    thorough: bool = True,
 ) -> Particles:
     """At least `size` particles of `level`, grown from `seeds` that may be few or crowded."""
     if len(fits := perturbed_fits(evaluator, modes, level, seeds)):
@@ -80,7 +81,7 @@ def spread_out(
         seeds = Particles.join([seeds, *[fits] * max(round(share), 1)])
     particles = seeds[resample(np.zeros(len(seeds)), size, evaluator.rng)]
     for _ in range(2):
-        visits = _rejuvenate(evaluator, particles, level, modes, Mover(), thorough)[0]
+        visits = _rejuvenate(evaluator, particles, level, modes, Mover(), thorough=True)[0]
         particles = visits[-1]
     # Moves take the fits back out of the tails, where a proposal is most in need of them.
     return Particles.join([*visits[::-2], *[fits] * TUNING.copies_per_fit])

@@ -207,7 +207,9 @@ def test_predict_does_not_take_another_simulator_for_the_emulated_one():
     other = pf.predict(idata, pf.External(lambda a, b: np.full(4, a), 4)(**arguments), model)
     np.testing.assert_array_equal(other[..., 0], idata.posterior["a"])
     with pytest.raises(ValueError, match="no longer gives the runs"):
-        pf.predict(idata, pf.External(Counted(jump), 4)(**arguments) + 0, model)
+        pf.predict(
+            idata, pf.External(Counted(lambda a, b: smooth(a, b) + 0.4), 4)(**arguments), model
+        )
 
 
 def rich_model():
