@@ -11,6 +11,7 @@ import sys
 
 import numpy as np
 import pandas as pd
+import pymc as pm
 
 import pymc_falsify as pf
 from pymc_falsify import models
@@ -45,24 +46,30 @@ def classes(rule):
     return {name: s.model(times, quakes["measured"], rule, measured) for name, s in systems.items()}
 
 
-def errors(estimate):
-    """Relative errors of the parameters and responses, given a way to estimate any expression."""
-    row = {name: abs(estimate(name) / true - 1) for name, true in actual.true.items()}
-    for name, quake in quakes.items():
-        response = estimate(lambda model, quake=quake: actual.response(model, times, quake))
+def quantities(model):
+    """The parameters and the two responses as one vector, so that each draw is simulated once."""
+    responses = [actual.response(model, times, quake) for quake in quakes.values()]
+    return pm.math.concatenate([pm.math.stack([model[name] for name in actual.true]), *responses])
+
+
+def errors(means):
+    """Relative errors of the mean `quantities`."""
+    parameters, *responses = np.split(means, len(actual.true) + np.array([0, len(times)]))
+    row = abs(parameters / pd.Series(actual.true) - 1)
+    for name, response in zip(quakes, responses, strict=True):
         row[f"RMSE, {name}"] = rms(response - truth[name]) / rms(truth[name])
         row[f"peak, {name}"] = abs(np.abs(response).max() / np.abs(truth[name]).max() - 1)
     return row
 
 
 def posterior_errors(idata, model):
-    return errors(lambda expression: pf.predict(idata, expression, model).values.mean((0, 1)))
+    return errors(pf.predict(idata, quantities, model).values.mean((0, 1)))
 
 
 def regression_errors(rule):
     model = actual.model(times, quakes["measured"], rule, measured)
     idata = pf.sample(2000, model=model, random_seed=0, progressbar=False)
-    return errors(lambda expression: pf.kernel_regression(idata, expression, model)["mean"].values)
+    return errors(pf.kernel_regression(idata, quantities, model)["mean"].values)
 
 
 rules = {"ES": pf.ErrorSidak, "EB": pf.ErrorBH, "LS": pf.LikelihoodSidak, "LB": pf.LikelihoodBH}
@@ -70,7 +77,8 @@ rows = {}
 for name, rule in rules.items():
     candidates = classes(rule(sigma, 0.9))
     found = {
-        key: pf.sample_rejection(5000, model=m, random_seed=0) for key, m in candidates.items()
+        key: pf.sample_rejection(5000, model=m, random_seed=0, progressbar=False)
+        for key, m in candidates.items()
     }
     print(f"\nClass probabilities under {name}")
     print(pf.compare_path(found).loc[[0.9, 0.95, 0.99]].round(3).to_string())

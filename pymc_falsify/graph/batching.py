@@ -38,7 +38,7 @@ BLOCK_ELEMENTS = 2**17
 #: The fewest models in a block that holds a simulator, which needs them to fill its SIMD lanes.
 MIN_SIMULATED_ROWS = 32
 #: The most, so that one population still spreads over the cores.
-MAX_SIMULATED_ROWS = 256
+MAX_SIMULATED_ROWS = 512
 
 # Until one large array has been freed, glibc returns each block's temporaries to the system, and
 # faulting them in again doubles the cost of a cheap graph.
@@ -173,6 +173,13 @@ def _unwrap(graph: FunctionGraph, node: Apply) -> list[Variable]:
     return node.inputs[:1] if isinstance(node.op, TermMarker) else inline_ofg_node(node)
 
 
+@node_rewriter([Elemwise])
+def _drop_scalar_broadcast(graph: FunctionGraph, node: Apply) -> list[Variable] | None:
+    """Broadcasting n scalars together takes n² nodes that do nothing."""
+    idle = isinstance(node.op.scalar_op, ps.Second) and node.outputs[0].ndim == 0
+    return node.inputs[1:] if idle else None
+
+
 def _vectorized(
     inputs: Sequence[TensorVariable],
     outputs: Sequence[TensorVariable],
@@ -181,7 +188,7 @@ def _vectorized(
     graph = _function_graph([*inputs, *shared], outputs)
     dfs_rewriter(_unwrap, ignore_newtrees=False).rewrite(graph)
     # Before vectorising: afterwards the check would reduce over the whole batch.
-    dfs_rewriter(local_check_parameter_to_ninf_switch).rewrite(graph)
+    dfs_rewriter(local_check_parameter_to_ninf_switch, _drop_scalar_broadcast).rewrite(graph)
     if any(_may_lose_precision(node) for node in graph.apply_nodes):
         rewrite_graph(graph, include=("canonicalize", "stabilize"))
     try:

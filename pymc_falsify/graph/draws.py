@@ -19,6 +19,7 @@ from pymc_falsify._compat import MeasurableOp, SimulatorRV, replace_rvs_by_value
 from pymc_falsify.graph.batching import BatchFunction
 from pymc_falsify.graph.contracts import Array, ForwardOp, Status, Term, TermMarker, TermVariable
 from pymc_falsify.graph.stand_ins import stand_in
+from pymc_falsify.weights import first_appearances
 
 
 def evaluate_draws(
@@ -57,10 +58,16 @@ def evaluate_draws(
                 "A stochastic pm.Simulator has no one prediction for a draw. "
                 "Use pm.sample_posterior_predictive."
             )
-    n_draws = len(next(iter(values.values())))
     statuses = [node.outputs[1] for node in forward]
     function = BatchFunction([pt.dscalar(), *inputs.values()], outputs + statuses)
-    arrays = function(np.zeros(n_draws), *(values[variable.name] for variable in variables))
+    given = [np.zeros(len(next(iter(values.values())))), *(values[v.name] for v in variables)]
+    random = any(isinstance(node.op, MeasurableOp) for node in applys_between([], outputs))
+    if len(given[0]) > 1 and not random and {node.op.costly for node in forward} == {False}:
+        # A resampled posterior holds many copies, which need only one simulation.
+        first, places = first_appearances(np.column_stack([a.reshape(len(a), -1) for a in given]))
+        arrays = [array[places] for array in function(*(array[first] for array in given))]
+    else:
+        arrays = function(*given)
     for node, status in zip(forward, arrays[len(outputs) :], strict=True):
         if n_unfinished := np.count_nonzero(status == Status.UNFINISHED):
             raise RuntimeError(

@@ -124,7 +124,7 @@ class Space:
         total = self._resolved_log_prior(resolved)
         rows, columns = np.nonzero(np.abs(points) > np.abs(resolved))
         if len(rows):
-            beyond = np.abs(points - resolved)[rows, columns]
+            beyond = np.abs(points[rows, columns] - resolved[rows, columns])
             np.subtract.at(total, rows, beyond * self._decay(resolved[rows], columns))
         return np.where(np.isfinite(total), total, -np.inf)
 

@@ -1,12 +1,14 @@
 import numpy as np
 import pymc as pm
 import pytest
+import xarray as xr
 from known_problems import sidak
 from oscillators import FORCED, NAMES, cubic_quintic
 from scipy import integrate, special, stats
 from small_models import run
 
 import pymc_falsify as pf
+from pymc_falsify.simulators.ode.ops import Solve
 
 REACH = 0.3 * sidak(1)
 
@@ -98,3 +100,20 @@ def test_kernel_regression_across_classes_has_an_error_bar_that_holds(classes):
 def test_kernel_regression_refuses_another_models_falsifier(classes):
     with pytest.raises(ValueError, match="not sampled with"):
         pf.kernel_regression(classes[1]["low"], "x", located(-1, pf.ErrorSidak(0.2)))
+
+
+def test_copies_of_a_draw_are_simulated_once_and_keep_their_places(monkeypatch):
+    solved, solve = [], Solve.run
+
+    def counted(op, accuracy, parameters, *shared):
+        solved.append(len(parameters))
+        return solve(op, accuracy, parameters, *shared)
+
+    monkeypatch.setattr(Solve, "run", counted)
+    rates = np.array([[3.0, 1, 3, 2], [2, 2, 1, 3]])
+    idata = xr.DataTree.from_dict({"posterior": xr.Dataset({"k": (("chain", "draw"), rates)})})
+    with pm.Model():
+        decay = pf.ODE(lambda t, y, p, u: [-p.k * y[0]], ["k"], [1.0])
+        predicted = pf.predict(idata, decay([0.5], k=pm.Uniform("k", 0, 5)))
+    np.testing.assert_allclose(predicted[..., 0], np.exp(-rates / 2), rtol=1e-3)
+    assert sum(solved) == 3

@@ -221,3 +221,11 @@ def test_a_model_that_cannot_be_sampled_is_refused_by_name(build, message):
 def test_a_bad_option_is_refused_by_name(options):
     with pytest.raises(ValueError, match=next(iter(options))):
         run(polynomial(1), **options)
+
+
+def test_a_stray_random_variable_in_a_prediction_is_refused():
+    with pm.Model() as model:
+        stray = pm.Normal.dist()
+        pf.Unfalsified("y", pm.Uniform("x") + stray, pf.ErrorSidak(0.1), observed=0.5)
+    with pytest.raises(ValueError, match="Random variables detected"):
+        pf.sample(model=model, progressbar=False)
