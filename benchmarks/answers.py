@@ -1,59 +1,74 @@
-"""Time to an answer, and simulations for it, against other samplers.
+"""Time to an answer, and simulations for it, against other samplers and against version 0.1.0.
 
-python benchmarks/answers.py
+python benchmarks/answers.py [TOOL ...]
 
 Each tool and seed is a fresh process, which may use both cores. A tool's launches share its own
 compilation caches, which start empty: the first launch is reported apart.
 """
 
 import json
-import os
 import subprocess
 import sys
 import tempfile
 import time
+from collections import defaultdict
 from pathlib import Path
 
-import numpy as np
-from answer_tools import COMPILES_LATE, PROBLEM, TOOLS
+from answer_tools import TOOLS
+from families import FAMILIES, log_evidences
 from timing import SEEDS, print_figures
+from versions import BASELINE, environment
+
+#: The peers take a hundred times as long as we do, so they get fewer seeds.
+PEER_SEEDS = SEEDS[:2]
+#: The other tools compile inside their first run, so a second is timed as well.
+COMPILE_EARLY = ("nautilus", "pyABC, f_ES", "ours, opaque")
 
 
-def launch(name, seed, caches, warm=True):
-    environment = {
-        **os.environ,
+def launch(name, family, seed, caches, n_runs, baseline):
+    settings = {
+        **environment(baseline),
         "XDG_CACHE_HOME": caches,
         "PYTENSOR_FLAGS": f"base_compiledir={caches}/pytensor",
         "JAX_COMPILATION_CACHE_DIR": f"{caches}/jax",
         "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0",
     }
     script = Path(__file__).with_name("answer_tools.py")
-    command = [sys.executable, script, name, str(seed), str(time.time()), str(1 + warm)]
+    command = [sys.executable, script, name, family, str(seed), str(time.time()), str(n_runs)]
     with tempfile.TemporaryFile("w+") as output:
-        subprocess.run(
-            command, env=environment, stdout=output, stderr=subprocess.DEVNULL, check=True
-        )
+        subprocess.run(command, env=settings, stdout=output, stderr=subprocess.DEVNULL, check=True)
         output.seek(0)
         return json.loads(output.read().splitlines()[-1])
 
 
+def rows(name, family):
+    """Each launch's label, seed and figures. Our versions take turns, to meet the same noise."""
+    ours, late = name.startswith("ours"), name not in COMPILE_EARLY
+    labels = {False: name} | ({True: f"{BASELINE}, {name}"} if ours and late else {})
+    with tempfile.TemporaryDirectory() as folder:
+        for seed in SEEDS if ours else PEER_SEEDS:
+            for baseline, label in labels.items():
+                caches = f"{folder}/{baseline}-{seed if ours else 0}"
+                if late and (ours or seed == 0):
+                    cold = launch(name, family, seed, caches, 1, baseline)
+                    yield label, seed, {"first launch, s": cold["whole process, s"]}
+                yield label, seed, launch(name, family, seed, caches, 1 + late, baseline)
+
+
 def figures(names=tuple(TOOLS)):
-    found = {}
-    for name in names:
-        with tempfile.TemporaryDirectory() as caches:
-            if name in COMPILES_LATE:
-                found[f"{name}: first launch, s"] = [launch(name, 0, caches, warm=False)["process"]]
-            rows = [launch(name, seed, caches, name in COMPILES_LATE) for seed in SEEDS]
-        labels = {"compiled": "compiled, s", "process": "whole process, s"}
-        for key in rows[0]:
-            values = [row[key] for row in rows]
-            if None in values:
+    found = defaultdict(list)
+    for family, make in FAMILIES.items():
+        exact = [log_evidences(make(seed)) for seed in SEEDS]
+        for name in names:
+            if (stochastic := "Simulator" in name) and family != "cubic-quintic":
                 continue
-            if key == "log_evidence" and "Simulator" not in name:
-                truth = PROBLEM["results"]["ES" if "f_ES" in name else "Bayes"]["log_evidence"]
-                key, values = "error in log evidence", np.abs(np.array(values) - truth).tolist()
-            found[f"{name}: {labels.get(key, key)}"] = values
-    return found
+            for label, seed, row in rows(name, family):
+                if (value := row.pop("log_evidence", None)) is not None and not stochastic:
+                    row["error in log evidence"] = abs(value - exact[seed]["f_ES" in name])
+                for key, value in row.items():
+                    if value is not None:
+                        found[f"{label}{f', {family}' * (not stochastic)}: {key}"].append(value)
+    return dict(found)
 
 
 if __name__ == "__main__":

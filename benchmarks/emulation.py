@@ -1,24 +1,41 @@
 """Real runs of a slow simulator until there is an answer: ours against PyVBMC, and our accuracy.
 
-python benchmarks/emulation.py FOLDER [--seeds 20] [--peer-seeds 3] [--only NAME ...]
+python benchmarks/emulation.py [NAME ...]
 
-FOLDER holds slow_simulators.py and slow_simulators.json: three cheap stand-ins for slow
-simulators, with their exact answers. The three others are in `emulation_problems.py`.
+Three cheap stand-ins for slow simulators, with their exact answers, are read from the shared
+references if those are at hand. Three others are in `emulation_problems.py`. Each core takes one
+run at a time, and times are CPU times.
 """
 
-import argparse
 import json
 import runpy
+import sys
 import time
-from pathlib import Path
+from concurrent.futures import ProcessPoolExecutor
+from functools import cache
 
 import numpy as np
 import pymc as pm
+from emulation_problems import held_out_problems
+from threadpoolctl import threadpool_limits
+from timing import print_figures
+from versions import ROOT
 
 import pymc_falsify as pf
 
 #: The defaults were tuned on seeds below this one.
 FIRST_SEED = 200
+N_SEEDS, N_PEER_SEEDS = 20, 3
+REFERENCE = ROOT.parent / "shared" / "reference"
+
+
+@cache
+def given_problems():
+    if not REFERENCE.is_dir():
+        return {}
+    functions = runpy.run_path(REFERENCE / "slow_simulators.py")
+    given = json.loads((REFERENCE / "slow_simulators.json").read_text())
+    return {name: (functions[name], problem) for name, problem in given.items()}
 
 
 def model_of(simulator, problem, term):
@@ -61,42 +78,62 @@ def pyvbmc(simulator, problem, seed):
     return found["func_count"], error, found["elbo_sd"], shift, time.process_time() - start
 
 
-def report(label, rows):
-    runs, errors, ses, shifts, seconds = np.array(rows).T
-    print(
-        f"{label:<24} runs {np.median(runs):.0f} ({runs.min():.0f} to {runs.max():.0f}), "
-        f"largest error {np.abs(errors).max():.3f}, largest se {ses.max():.3f}, "
-        f"within two se {(np.abs(errors) <= 2 * ses).sum()} of {len(runs)}, "
-        f"worst mean {shifts.max():.3f} sd, "
-        f"CPU {np.median(seconds):.1f} s (most {seconds.max():.1f})",
-        flush=True,
+def one_run(name, held_out, tool, seed):
+    simulator, problem = held_out or given_problems()[name]
+    with threadpool_limits(1):
+        if tool == "PyVBMC":
+            return pyvbmc(simulator, problem, seed)
+        return ours(simulator, problem, tool, seed)
+
+
+def with_many_runs(size=20, n_runs=1000):
+    """Our own work, and further runs, for 20 parameters of which 1,000 runs are stored."""
+    rng = np.random.default_rng(0)
+    linear, curved = rng.normal(size=(2, 2 * size, size)) / np.sqrt(size)
+    external = pf.External(
+        lambda unit: 3 * linear @ unit + np.sin(curved @ unit),
+        2 * size,
+        param_shapes={"unit": size},
     )
-    return np.median(runs)
+    clean = external.simulate(unit=rng.random((n_runs, size)))[0]
+    with pm.Model(), threadpool_limits(1):
+        predicted = external(unit=pm.Uniform("unit", 0, 1, shape=size))
+        pf.Unfalsified("y", predicted, pf.Likelihood(0.1), clean + rng.normal(0, 0.1, 2 * size))
+        start = time.process_time()
+        idata = pf.sample(emulate=True, random_seed=0, progressbar=False, cores=1)
+    return {
+        "1,000 stored runs of 20 parameters: own work, s": [time.process_time() - start],
+        "1,000 stored runs of 20 parameters: real runs": [pf.evidence(idata).n_simulations],
+    }
+
+
+def figures(only=None):
+    given = {name: None for name in given_problems() if not only or name in only}
+    seeds, found = range(FIRST_SEED, FIRST_SEED + N_SEEDS), {}
+    with ProcessPoolExecutor() as pool:
+        large = None if only else pool.submit(with_many_runs)
+        futures = {
+            f"{name}, {tool}": [pool.submit(one_run, name, held_out, tool, seed) for seed in own]
+            for name, held_out in (given | held_out_problems(only)).items()
+            for tool, own in (
+                ("PyVBMC", seeds[: 0 if held_out else N_PEER_SEEDS]),
+                ("likelihood", seeds),
+                ("error_sidak", seeds),
+            )
+            if own
+        }
+        for label, each in futures.items():
+            runs, errors, ses, shifts, seconds = np.array([future.result() for future in each]).T
+            found |= {
+                f"{label}: real runs": runs.tolist(),
+                f"{label}: error in log evidence": np.abs(errors).tolist(),
+                f"{label}: se": ses.tolist(),
+                f"{label}: share within two se": [np.mean(np.abs(errors) <= 2 * ses)],
+                f"{label}: worst mean's error, sd": shifts.tolist(),
+                f"{label}: own work, s": seconds.tolist(),
+            }
+    return found | (large.result() if large else {})
 
 
 if __name__ == "__main__":
-    from emulation_problems import held_out_problems
-
-    parser = argparse.ArgumentParser()
-    parser.add_argument("folder", type=Path)
-    parser.add_argument("--seeds", type=int, default=20)
-    parser.add_argument("--peer-seeds", type=int, default=3)
-    parser.add_argument("--only", nargs="*")
-    options = parser.parse_args()
-    functions = runpy.run_path(options.folder / "slow_simulators.py")
-    given = json.loads((options.folder / "slow_simulators.json").read_text())
-    problems = {name: (functions[name], problem) for name, problem in given.items()}
-    for name, (simulator, problem) in (problems | held_out_problems(options.only)).items():
-        if options.only and name not in options.only:
-            continue
-        seeds = range(FIRST_SEED, FIRST_SEED + options.seeds)
-        medians = [
-            report(f"{name}, {term}", [ours(simulator, problem, term, seed) for seed in seeds])
-            for term in ("likelihood", "error_sidak")
-        ]
-        if name in given and options.peer_seeds:
-            rows = [pyvbmc(simulator, problem, seed) for seed in seeds[: options.peer_seeds]]
-            shares = np.array(medians) / report(f"{name}, PyVBMC", rows)
-            print(
-                f"{name}: our runs are {shares[0]:.2f} and {shares[1]:.2f} of PyVBMC's", flush=True
-            )
+    print_figures(figures(sys.argv[1:]))

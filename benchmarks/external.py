@@ -8,6 +8,7 @@ import time
 import numpy as np
 import pymc as pm
 from distributed import Client, LocalCluster
+from timing import print_figures
 
 import pymc_falsify as pf
 
@@ -38,7 +39,12 @@ def sampled(workers):
         return time.perf_counter() - start, idata.posterior
 
 
-if __name__ == "__main__":
+def figures():
     (slow, first), (fast, second) = sampled(1), sampled(8)
-    print(f"Seconds to sample: {slow:.1f} on one worker, {fast:.1f} on eight ({slow / fast:.1f}x)")
-    print("The same draws:", first.equals(second))
+    if not first.equals(second):
+        raise RuntimeError("The draws depend on the number of workers.")
+    return {"a 50 ms External, one worker, s": [slow], "a 50 ms External, eight workers, s": [fast]}
+
+
+if __name__ == "__main__":
+    print_figures(figures())

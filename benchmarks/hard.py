@@ -6,9 +6,10 @@ python benchmarks/hard.py
 import runpy
 import sys
 import time
+from collections import defaultdict
 from pathlib import Path
 
-from timing import SEEDS, summary
+from timing import SEEDS, print_figures
 
 import pymc_falsify as pf
 
@@ -29,12 +30,16 @@ def problems():
         yield "STAT5", measured["stat5"]()
 
 
-if __name__ == "__main__":
+def figures():
+    found = defaultdict(list)
     for name, model in problems():
-        simulations, seconds = [], []
-        for seed in SEEDS:
+        for seed in SEEDS[:3]:
             start = time.perf_counter()
             idata = pf.sample(model=model, random_seed=seed, progressbar=False)
-            seconds.append(time.perf_counter() - start)
-            simulations.append(pf.evidence(idata).n_simulations)
-        print(summary(f"{name}, simulations", simulations), summary("seconds", seconds), flush=True)
+            found[f"{name}, s"].append(time.perf_counter() - start)
+            found[f"{name}, simulations"].append(pf.evidence(idata).n_simulations)
+    return found
+
+
+if __name__ == "__main__":
+    print_figures(figures())

@@ -10,7 +10,8 @@ from pathlib import Path
 
 import numpy as np
 import pymc as pm
-from answer_tools import FORCE, MEASURED, QUIET, SIGMA, TIMES
+from answer_tools import QUIET
+from families import FORCE, MEASURED, SIGMA, TIMES
 from timing import print_figures
 from timing import seconds as best_seconds
 
@@ -18,13 +19,40 @@ import pymc_falsify as pf
 from pymc_falsify import models
 from pymc_falsify.simulators.ode.ops import Solve
 
+TIMED_IMPORT = "import pymc, time; t = time.time(); import pymc_falsify; print(time.time() - t)"
 
-def seconds(function, repeats=2):
+
+def seconds(function, repeats=3):
     return best_seconds(function, repeats=repeats)[0]
 
 
 def sample(model, draws=1000, **options):
     return pf.sample(draws, model=model, random_seed=0, **QUIET, **options)
+
+
+def sample_smc(model, draws=1000):
+    """The same number of draws as `sample`, which makes no convergence checks either."""
+    options = {"chains": 2, "random_seed": 0, "compute_convergence_checks": False, **QUIET}
+    return pm.sample_smc(2 * draws, pf.SMC, model=model, **options)
+
+
+def building():
+    system, quake = models.building(), models.synthetic_ground_motion(1)
+    times = 0.05 * np.arange(1, 601)
+    clean = system.ode.simulate(times, quake, **system.true)
+    measured = clean + np.random.default_rng(1).normal(0, 0.1 * clean.std(), len(times))
+    return system.model(times, quake, pf.ErrorSidak(0.12 * clean.std()), measured)
+
+
+def repeated_runs():
+    """Of an `External` behind a `Deterministic`, under `pm.sample_smc`."""
+    calls = []
+    external = pf.External(lambda k: calls.append(f"{k:.11e}") or k**2, ())
+    with pm.Model() as model:
+        y = pm.Deterministic("y", external(k=pm.Uniform("k", 0.3, 7)))
+        pf.Unfalsified("data", y, pf.ErrorSidak(0.1), observed=2.0)
+    pm.sample_smc(500, pf.SMC, model=model, chains=2, cores=1, random_seed=0, **QUIET)
+    return len(calls) - len(set(calls))
 
 
 def decay(n_measurements):
@@ -97,29 +125,38 @@ def figures():
     response = models.oscillator().response(model, TIMES, pf.Signal(-FORCE, dt=0.01))
     laplace = pm.Laplace.dist(0, SIGMA / np.sqrt(2))
     found = {
-        "import after PyMC, s": in_fresh_process(
-            "import pymc, time; t = time.time(); import pymc_falsify; print(time.time() - t)"
-        ),
+        "import after PyMC, s": min(in_fresh_process(TIMED_IMPORT) for _ in range(3)),
         "build a model, s": seconds(lambda: oscillator(rule)),
         "sample, ErrorSidak as Unfalsified, s": seconds(lambda: sample(model)),
         "sample, ErrorSidak as Potential, s": seconds(lambda: sample(other)),
-        "sample_smc with pf.SMC, s": seconds(
-            lambda: pm.sample_smc(2000, pf.SMC, model=model, chains=2, random_seed=0, **QUIET)
+        "sample_smc with pf.SMC, s": seconds(lambda: sample_smc(model)),
+        "sample_rejection of 100,000, s": seconds(
+            lambda: pf.sample_rejection(1e5, model=model, **QUIET)
         ),
-        "sample_rejection of 100,000, s": seconds(lambda: pf.sample_rejection(1e5, model=model)),
         "predict 4,000 draws, s": seconds(lambda: pf.predict(idata, response)),
         "compare six classes, s": seconds(lambda: pf.compare(dict.fromkeys("abcdef", idata))),
         "share of a run outside the solver": share_outside_the_solver(model),
     }
+    tall = building()
+    one, both, kernel = best_seconds(
+        lambda: sample(tall, cores=1), lambda: sample(tall), lambda: sample_smc(tall), repeats=2
+    )
+    found["sample, the building, s"] = both
+    found["sample of the building, all cores over one"] = one / both
+    found["sample_smc over sample, the building"] = kernel / both
+    found["sample_smc over sample, cubic-quintic"] = (
+        found["sample_smc with pf.SMC, s"] / found["sample, ErrorSidak as Unfalsified, s"]
+    )
+    found["sample_smc, repeated runs of an External"] = repeated_runs()
     for name, each in {
         "ErrorBH": pf.ErrorBH(SIGMA),
         "LikelihoodSidak": pf.LikelihoodSidak(SIGMA),
         "ErrorSidak kernel": rule.kernel(),
         "ErrorSidak, Laplace errors": pf.ErrorSidak(laplace),
     }.items():
-        found[f"sample, {name}, s"] = seconds(lambda rule=each: sample(oscillator(rule)), 1)
+        found[f"sample, {name}, s"] = seconds(lambda rule=each: sample(oscillator(rule)), 2)
     for n in (3, 50):
-        found[f"sample, {n} parameters, s"] = seconds(lambda n=n: sample(regression(n)), 1)
+        found[f"sample, {n} parameters, s"] = seconds(lambda n=n: sample(regression(n)), 2)
     sample(decay(10))
     costs = [seconds(lambda n=n: sample(decay(n)), 1) for n in (100, 1000, 10_000, 100_000)]
     found["sample, 100,000 measurements, s"] = costs[-1]

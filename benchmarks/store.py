@@ -8,6 +8,7 @@ import time
 from pathlib import Path
 
 import numpy as np
+from timing import print_figures
 
 import pymc_falsify as pf
 
@@ -37,7 +38,15 @@ def costs(store):
     }
 
 
-if __name__ == "__main__":
+def figures():
     with tempfile.TemporaryDirectory() as folder:
-        for name, store in (("With store=", Path(folder, "runs.sqlite")), ("Without", None)):
-            print(name, "; ".join(f"{what}: {ms:.3f} ms" for what, ms in costs(store).items()))
+        stores = {"with store=": Path(folder, "runs.sqlite"), "without": None}
+        return {
+            f"{what}, {name}, ms": [ms]
+            for name, store in stores.items()
+            for what, ms in costs(store).items()
+        }
+
+
+if __name__ == "__main__":
+    print_figures(figures())

@@ -24,4 +24,4 @@ def summary(name, values):
 
 def print_figures(figures):
     for name, values in figures.items():
-        print(summary(name, values))
+        print(summary(name, values), flush=True)
