@@ -94,11 +94,13 @@ def on_a_large_table():
     return found | {"The process's peak, with that table of 0.8, GB": [peak]}
 
 
-if __name__ == "__main__":
-    folder = Path(sys.argv[1]) if len(sys.argv) > 1 else ROOT.parent / "shared/data/excavation"
+def figures(folder=ROOT.parent / "shared/data/excavation"):
     with pf.use_cores(1):
-        if folder.is_dir():
-            print_figures(on_the_excavation(folder))
-        else:
+        if not folder.is_dir():
             print(f"The excavation is left out, since there is no {folder}.")
-        print_figures(on_a_large_table())
+            return on_a_large_table()
+        return on_the_excavation(folder) | on_a_large_table()
+
+
+if __name__ == "__main__":
+    print_figures(figures(*map(Path, sys.argv[1:])))

@@ -4,12 +4,12 @@ python benchmarks/rules.py
 """
 
 import numpy as np
-import pandas as pd
 import pymc as pm
 import pytensor.tensor as pt
-from timing import seconds
+from timing import print_figures, seconds
 
 import pymc_falsify as pf
+from pymc_falsify.errors.tabulated import COMPILE_AFTER
 from pymc_falsify.graph.batching import BatchFunction
 
 RULES = [pf.ErrorSidak, pf.ErrorBH, pf.LikelihoodSidak, pf.LikelihoodBH]
@@ -20,8 +20,10 @@ LAWS = {
     "combined": lambda: pf.combine_errors(1.0, pm.Uniform.dist(-1, 2)),
     "combined, relative": lambda: pf.combine_errors(1.0, pf.of_predicted(pm.Uniform.dist(0, 0.1))),
 }
-SIZES = (100, 1000, 10_000, 100_000)
+SIZES = (1000, 100, 100_000)
 VALUES_PER_TABLE = 400_000
+BASELINE = "Gaussian, ErrorSidak"
+N_ROUNDS = 3
 
 
 def as_the_sampler_scores(falsifier, observed):
@@ -31,28 +33,45 @@ def as_the_sampler_scores(falsifier, observed):
     return BatchFunction([prediction], [output for output in outputs if output is not None])
 
 
-def rule_costs(sizes=SIZES):
-    """Microseconds per model, a column per size. The first row is NumPy's sum of squares.
+def rule_costs(size):
+    """Microseconds per model, in several rounds. The first entry is NumPy's sum of squares.
 
-    The models fit the data, which is the slowest case for ErrorBH.
+    The models fit the data, which is the slowest case for ErrorBH. The costs are those of a long
+    run, which has compiled the look-up of combined errors.
     """
     rng = np.random.default_rng(0)
-    terms = {(law, rule.__name__): rule(make()) for law, make in LAWS.items() for rule in RULES}
-    terms["none", "NMSE"] = pf.NMSE(1)
-    costs = {}
-    for size in sizes:
-        observed = rng.normal(20, 5, size)
-        table = observed + rng.normal(size=(VALUES_PER_TABLE // size, size))
-        functions = {("none", "NumPy"): lambda table, d=observed: ((table - d) ** 2).sum(axis=1)}
-        functions |= {key: as_the_sampler_scores(term, observed) for key, term in terms.items()}
+    observed = rng.normal(20, 5, size)
+    table = observed + rng.normal(size=(VALUES_PER_TABLE // size, size))
+    terms = {
+        f"{law}, {rule.__name__}": rule(make()) for law, make in LAWS.items() for rule in RULES
+    }
+    terms["NMSE"] = pf.NMSE(1)
+    functions = {"NumPy": lambda table: ((table - observed) ** 2).sum(axis=1)}
+    functions |= {name: as_the_sampler_scores(term, observed) for name, term in terms.items()}
+    for _ in range(COMPILE_AFTER // table.size):
+        functions["combined, ErrorSidak"](table)
+    calls = [lambda f=function: f(table) for function in functions.values()]
+    rounds = np.array([seconds(*calls) for _ in range(N_ROUNDS)])
+    return dict(zip(functions, 1e6 * rounds.T / len(table), strict=True))
+
+
+def figures():
+    """Costs and their ratios to the Gaussian ErrorSidak. At other sizes, only the worst ratio."""
+    found = {}
+    for size in SIZES:
         with pf.use_cores(1):
-            costs[size] = {
-                key: 1e6 * seconds(lambda f=function, t=table: f(t))[0] / len(table)
-                for key, function in functions.items()
-            }
-    return pd.DataFrame(costs)
+            costs = rule_costs(size)
+        ratios = {name: cost / costs[BASELINE] for name, cost in costs.items() if name != BASELINE}
+        if size == SIZES[0]:
+            found |= {f"{name}, µs for {size:,}": cost for name, cost in costs.items()}
+            found |= {f"{name}, over the Gaussian rule": ratio for name, ratio in ratios.items()}
+        else:
+            found[f"{BASELINE}, µs for {size:,}"] = costs[BASELINE]
+        found[f"The dearest over the Gaussian rule, {size:,} measurements"] = np.max(
+            list(ratios.values()), axis=0
+        )
+    return {name: values.tolist() for name, values in found.items()}
 
 
 if __name__ == "__main__":
-    print("Microseconds per model, by number of measurements")
-    print(rule_costs().to_string(float_format="{:.2f}".format))
+    print_figures(figures())

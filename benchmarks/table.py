@@ -10,6 +10,7 @@ import tracemalloc
 import numpy as np
 import pandas as pd
 import pymc as pm
+from timing import print_figures
 
 import pymc_falsify as pf
 
@@ -41,7 +42,7 @@ def measure(function):
     return seconds, peak
 
 
-def table_costs(n_runs=1_000_000):
+def figures(n_runs=1_000_000):
     rng = np.random.default_rng(0)
     observed = pd.Series(rng.normal(20, 2, SENSORS), [f"s{i}" for i in range(SENSORS)])
     values = rng.normal(size=(n_runs, SENSORS))
@@ -58,10 +59,13 @@ def table_costs(n_runs=1_000_000):
         },
         "leave_one_out": lambda: pf.leave_one_out(shuffled, observed, pf.ErrorSidak(0.5)),
     }
-    costs = pd.DataFrame([measure(job) for job in jobs.values()], list(jobs), ["seconds", "bytes"])
-    costs["memory added / table"] = costs.pop("bytes") / values.nbytes
-    return costs
+    found = {}
+    for name, job in jobs.items():
+        seconds, peak = measure(job)
+        found[f"{name}, s"] = [seconds]
+        found[f"{name}, memory added over the table's"] = [peak / values.nbytes]
+    return found
 
 
 if __name__ == "__main__":
-    print(table_costs(*map(int, sys.argv[1:])).round(2))
+    print_figures(figures(*map(int, sys.argv[1:])))

@@ -135,9 +135,9 @@ class Autoregressive(Correlated):
             ratio = pt.switch(measured.present, ratio, kalman.MISSING)
 
         def apply(errors: Graph) -> Graph:
-            return kalman.innovations(errors / sigma, ratio, parameters)[0] * pt.sign(sigma)
+            return kalman.innovations(errors / sigma, ratio, parameters) * pt.sign(sigma)
 
-        variance = kalman.innovations(zeros, ratio, parameters)[1] * sigma**2
+        variance = kalman.variances(pt.second(zeros, ratio), parameters) * sigma**2
         return Whitener(apply, pt.constant(np.float64(1)), -0.5 * pt.log(variance))
 
     def centred(self, measured: Measured) -> Graph:

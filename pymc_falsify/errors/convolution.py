@@ -11,6 +11,7 @@ from pymc_falsify.graph.contracts import Array
 LAST_SCORE = 7.5
 #: Where quantiles are stored. Linear interpolation between them is accurate enough.
 SCORES = np.linspace(-LAST_SCORE, LAST_SCORE, 961)
+STEP = SCORES[1] - SCORES[0]
 #: Where they are computed. A spline fills in the rest.
 COARSE_SCORES = SCORES[::4]
 MEDIAN = len(SCORES) // 2

@@ -5,6 +5,7 @@ law needs nothing else and may be biased or skewed.
 """
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -29,6 +30,8 @@ from pymc_falsify.graph.ops import Computed
 LAST_LEVEL = 1e-13
 #: The slope that stands in for a log density of -inf, per width outside the support.
 WALL = 1e15
+#: The shortfall at which that wall starts.
+WALL_FOOT = 100
 ONE_SIGMA_LEVEL = 0.3173105078629141
 _SYMMETRY_LEVELS = np.concatenate([np.linspace(0.05, 0.95, 19), np.geomspace(1e-2, 1e-12, 21)])
 
@@ -158,10 +161,9 @@ class Distribution(ErrorLaw):
 
     def shortfall(self, error: Graph) -> Graph:
         peak = Computed(self._peak, [self._template.type.shape])(*self.inputs)
-        exact = peak - self.log_density(error)
-        _, overshoot = self._clipped(error)
-        wall = overshoot * WALL + 100
-        return pt.switch(pt.eq(overshoot, 0) | (exact < wall), exact, wall)
+        exact, (_, width, first, last) = peak - self.log_density(error), self._marks()
+        walled = Computed(_walled_sparingly, [exact.type.shape], partial(_walled, pt))
+        return walled(*(pt.atleast_Nd(a, n=exact.ndim) for a in (exact, error, width, first, last)))
 
     def interval(self, level: Graph) -> tuple[Graph, Graph]:
         shape = (level + self._template).type.shape
@@ -273,6 +275,20 @@ class Distribution(ErrorLaw):
             return (peak,)
 
         return self._memo.get(("peak", digest(*values)), search)
+
+
+def _walled(backend: Any, exact: Any, error: Any, width: Any, first: Any, last: Any) -> Any:
+    """The shortfall, held to a steep wall beyond the `first` and `last` error."""
+    overshoot = abs(error - backend.minimum(backend.maximum(error, first), last)) * (1 / width)
+    wall = overshoot * WALL + WALL_FOOT
+    return backend.where((overshoot <= 0) | (exact < wall), exact, wall)
+
+
+def _walled_sparingly(exact: Array, error: Array, *rest: Array) -> tuple[Array]:
+    """Most shortfalls are below the wall's foot, and need no second look."""
+    if exact.max(initial=0) < WALL_FOOT and not np.isnan(error.max(initial=0)):
+        return (exact,)
+    return (_walled(np, exact, error, *rest),)
 
 
 def _first_float(rising: Callable[[Array], Array]) -> Array:

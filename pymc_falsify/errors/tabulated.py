@@ -11,13 +11,14 @@ from threading import Lock
 
 import numpy as np
 
-from pymc_falsify.errors import convolution
-from pymc_falsify.errors.convolution import LAST_SCORE, MEDIAN, SCORES
+from pymc_falsify.errors import compiled_look_up, convolution
+from pymc_falsify.errors.convolution import LAST_SCORE, MEDIAN, SCORES, STEP
 from pymc_falsify.graph.contracts import Array
 
-STEP = SCORES[1] - SCORES[0]
 #: Rows are padded to a power of two, so that bisection needs no bounds check.
 ROW = 1024
+#: NumPy looks up this many errors in about the time that compiling a faster look-up takes.
+COMPILE_AFTER = 10**7
 
 
 def _shares(steps: int, crowding: int) -> Array:
@@ -29,10 +30,14 @@ def _shares(steps: int, crowding: int) -> Array:
 
 #: The grid for one factor, and the coarser one along each of several.
 FINE_SHARES, COARSE_SHARES = _shares(256, 3), _shares(80, 2)
+_GRID = compiled_look_up.binned(FINE_SHARES)
 
 
 class Table:
     """`parts` holds the quantiles of F and of each V, with the sensors' shape before the last."""
+
+    #: Errors so far in this process, which decide whether compiling is worth its time.
+    n_looked_up = 0
 
     def __init__(self, parts: Sequence[Array], shortest: bool) -> None:
         stacked = np.stack(np.broadcast_arrays(*parts))
@@ -54,13 +59,15 @@ class Table:
         self._slots = np.zeros((len(kinds), *[len(self._shares)] * (len(parts) - 1)), np.int32)
         # For each shape: the errors at each score's p-value, the quantiles, and their log density.
         self._rows = np.empty((3, 0, ROW))
+        self._guesses = np.empty((2, 0, compiled_look_up.N_BINS), np.int16)
         self._filled = 0
         self._sums: dict[tuple[int, ...], tuple[Array, float]] = {}
         self._lock = Lock()
 
     def score(self, error: Array, shift: Array, factors: Sequence[Array]) -> Array:
         """The normal score that has the error's p-value."""
-        return _Laws(self, shift, factors).score(error, 0)
+        found = self._compiled(error, shift, factors, density=False)
+        return _Laws(self, shift, factors).score(error, 0) if found is None else found
 
     def error(self, score: Array, shift: Array, factors: Sequence[Array]) -> Array:
         """The inverse of `score`."""
@@ -69,12 +76,49 @@ class Table:
 
     def shortfall(self, error: Array, shift: Array, factors: Sequence[Array]) -> Array:
         """How far the log density is below its peak."""
+        found = self._compiled(error, shift, factors, density=True, from_peak=True)
+        if found is not None:
+            return found
         laws = _Laws(self, shift, factors)
         return laws.blend(2, ROW - 1) - laws.log_density(error)
 
     def log_density(self, error: Array, shift: Array, factors: Sequence[Array]) -> Array:
+        if (found := self._compiled(error, shift, factors, density=True)) is not None:
+            widths = (np.abs(f * unit) for f, unit in zip(factors, self._widths[1:], strict=True))
+            return found - np.log(sum(widths, self._widths[0]))
         laws = _Laws(self, shift, factors)
         return laws.log_density(error) - np.log(laws.scale)
+
+    def _compiled(
+        self,
+        error: Array,
+        shift: Array,
+        factors: Sequence[Array],
+        density: bool,
+        from_peak: bool = False,
+    ) -> Array | None:
+        """What `_Laws` would give, or None if that must give it."""
+        if len(factors) > 1 or np.size(error) < compiled_look_up.CHUNK:
+            return None
+        Table.n_looked_up += np.size(error)
+        if Table.n_looked_up < COMPILE_AFTER:
+            return None
+        operands = [error, self._medians[0] + shift, self._widths[0]]
+        operands += [*factors, *self._medians[1:], *self._widths[1:]]
+        out = np.empty(np.broadcast_shapes(*map(np.shape, operands)))
+        with self._lock:
+            rows, guesses = self._rows.reshape(3, -1), self._guesses.reshape(2, -1)
+            searched = int(density)
+            table = self._slots.ravel(), self._filled, rows[searched], rows[2], guesses[searched]
+        complete = compiled_look_up.kernel(bool(factors), density, ROW)(
+            tuple(compiled_look_up.periodic(operand, out.shape) for operand in operands),
+            compiled_look_up.periodic(self._kind, out.shape, np.int64),
+            _GRID,
+            table,
+            from_peak,
+            out.reshape(-1),
+        )
+        return out if complete else None
 
     def _starts(self, index: Array) -> Array:
         """Where the row begins for each flat index into the slots."""
@@ -101,7 +145,11 @@ class Table:
             ends = convolution.strictly_increasing(convolution.shortest_intervals(total))
         density = convolution.log_density(quantiles)
         if self._filled == self._rows.shape[1]:
-            self._rows = np.concatenate([self._rows, np.empty((3, self._filled + 4, ROW))], axis=1)
+            room = (0, 0), (0, self._filled + 4), (0, 0)
+            self._rows, self._guesses = np.pad(self._rows, room), np.pad(self._guesses, room)
+        self._guesses[:, self._filled] = list(
+            map(compiled_look_up.column_guesses, (ends, quantiles))
+        )
         row = self._rows[:, self._filled]
         row[:, : len(SCORES)] = ends, quantiles, density
         row[:, len(SCORES) :] = [[1e300], [1e300], [density[np.abs(SCORES) < 6].max()]]
@@ -123,7 +171,9 @@ class _Laws:
             self.location, width = self.location + factor * median, factor * unit
             total = total + np.abs(width)
             self.scale = total if table._norm == 1 else np.hypot(self.scale, width)
-            position = np.interp(np.nan_to_num(width / total), shares, np.arange(len(shares)))
+            share = np.nan_to_num(width / total)
+            step = np.minimum(np.searchsorted(shares, share, "right") - 1, len(shares) - 2)
+            position = step + (share - shares[step]) / (shares[step + 1] - shares[step])
             step = position.astype(np.intp)
             corners = [corner * len(shares) + step for corner in corners]
             if (between := position > step).any():

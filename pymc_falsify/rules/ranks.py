@@ -2,9 +2,11 @@
 
 from collections.abc import Callable
 from functools import cache, partial
+from math import isqrt
 
 import numpy as np
 import pytensor.tensor as pt
+from numpy.lib.stride_tricks import sliding_window_view
 
 from pymc_falsify.errors.distributions import Distribution
 from pymc_falsify.errors.laws import ErrorLaw, Graph
@@ -16,7 +18,10 @@ from pymc_falsify.rules.residuals import Residuals
 
 #: Sharing levels among laws of different shapes takes a table of this many squared.
 MAX_MIXED_MEASUREMENTS = 1000
-_DROPPED_BITS = 47  # which leaves the exponent and five bits of the mantissa
+_DROPPED_BITS = 45  # which leaves the exponent and seven bits of the mantissa
+#: Outside this range of sizes nothing is ruled out, which costs only time.
+_BOUNDED_SIZES = (2.0**-100, 2.0**100)
+_ROUNDING = 1e-12
 
 
 def rank_fractions(count: Graph) -> Graph:
@@ -51,7 +56,7 @@ def largest_by_rank(residuals: Residuals) -> Graph:
     def graph(errors: Graph, offsets: Graph, *inputs: Graph) -> Graph:
         return largest(law.bind(inputs).extremeness(errors), offsets)
 
-    shortcut = partial(_largest_of_errors, law, Memo(2))
+    shortcut = partial(_largest_of_errors, law, Memo(4))
     return Computed(shortcut, [()], graph)(residuals.whitened, offsets, *law.inputs)
 
 
@@ -60,60 +65,92 @@ def _largest_of_surprises(surprises: Array, offsets: Array) -> tuple[Array]:
 
 
 def _largest_of_normal_scores(squares: Array, offsets: Array) -> tuple[Array]:
-    """The surprise of a score z is z²/2 plus a part that rises slowly, and so is bounded well."""
-    return (_largest_sparingly(squares / 2, offsets, _slow_part, _slow_part_ceilings(), True),)
+    return (_largest_sparingly(squares.copy(), offsets, _normal_surprise, _normal_bounds()),)
 
 
 def _largest_of_errors(
     law: Distribution, memo: Memo, errors: Array, offsets: Array, *values: Array
 ) -> tuple[Array]:
     """Under a symmetric law, distances from the centre rank the errors without their tails."""
-    surprise, centre = law.surprises(values), law.centre_of_symmetry(values)
+    surprise, key = law.surprises(values), digest(*values)
+    centre = memo.get(("centre", key), lambda: law.centre_of_symmetry(values))
     if centre is None:
         return _largest_of_surprises(surprise(errors), offsets)
 
     def at(distances: Array) -> Array:
         return surprise(centre - distances)
 
-    ceilings = memo.get(digest(*values), lambda: _ceilings(at))
-    return (_largest_sparingly(np.abs(errors - centre), offsets, at, ceilings, False),)
+    distances = errors - centre
+    np.abs(distances, out=distances)
+    return (_largest_sparingly(distances, offsets, at, memo.get(key, lambda: _Bounds(at))),)
+
+
+class _Bounds:
+    """Bounds on a rising function, from its values at the floats whose dropped bits are 0."""
+
+    def __init__(self, rising: Callable[[Array], Array]) -> None:
+        first, last = self._bins(np.array(_BOUNDED_SIZES))
+        with np.errstate(all="ignore"):
+            values = rising((np.arange(first + 1, last + 1) << _DROPPED_BITS).view(float))
+        # Rounding makes the values rise unevenly, and no bound may rule out the true largest.
+        room = _ROUNDING * (1 + np.abs(values))
+        self._first = first
+        self._below = np.r_[-np.inf, np.fmin.accumulate((values - room)[::-1])[::-1]]
+        self._above = np.r_[np.fmax.accumulate(values + room), np.inf]
+
+    @staticmethod
+    def _bins(sizes: Array) -> Array:
+        return sizes.view(np.int64) >> _DROPPED_BITS
+
+    def below(self, sizes: Array) -> Array:
+        return self._below.take(self._bins(sizes) - self._first, mode="clip")
+
+    def above(self, sizes: Array) -> Array:
+        return self._above.take(self._bins(sizes) - self._first, mode="clip")
 
 
 def _largest_sparingly(
-    sizes: Array, offsets: Array, rising: Callable[[Array], Array], ceilings: Array, add_size: bool
+    scratch: Array, offsets: Array, rising: Callable[[Array], Array], bounds: _Bounds
 ) -> Array:
-    """The largest `rising` of a sorted size plus its offset, evaluated only where it can be."""
-    count = sizes.shape[-1]
-    ordered = np.sort(sizes.reshape(-1, count))
-    upper = ceilings.take(ordered.view(np.int64) >> _DROPPED_BITS, mode="clip")
-    if add_size:
-        upper += ordered
-    upper += offsets
+    """The largest `rising` of a sorted size plus its falling offset, evaluated where it can be.
 
-    def exact(index: Array) -> Array:
-        size = ordered.take(index)
-        return rising(size) + offsets.take(index % count) + (size if add_size else 0)
+    The sizes in `scratch` are sorted in place. In a run of neighbours, none exceeds the last one's
+    value with the first one's offset. So most runs are ruled out whole, and most of what is left is
+    ruled out by the tabulated bounds.
+    """
+    count, sizes = scratch.shape[-1], np.ascontiguousarray(scratch.reshape(-1, scratch.shape[-1]))
+    # Sizes have the order of their bits, which sort faster. Any NaN still comes last.
+    sizes.view(np.uint64).sort()
+    # Runs of this length balance the work of bounding them against that of looking into them.
+    offsets, length = offsets.ravel()[:count], isqrt(count) // 2 + 1
+    firsts = np.minimum(np.arange(0, count, length), count - length)
+    lasts = firsts + (length - 1)
+    ends = sizes.take(lasts, axis=1)
+    least = np.maximum(
+        (bounds.below(ends) + offsets[lasts]).max(axis=1),
+        (bounds.below(sizes[:, -length:]) + offsets[-length:]).max(axis=1),
+    )
+    rows, runs = np.nonzero(bounds.above(ends) + offsets[firsts] >= least[:, None])
+    rivals = sliding_window_view(sizes, length, axis=1)[rows, firsts[runs]]
+    own = sliding_window_view(offsets, length)[firsts[runs]]
+    left = np.flatnonzero(bounds.above(rivals) + own >= least[rows, None])
+    rows, rivals, own = rows[left // length], rivals.take(left), own.take(left)
+    np.maximum.at(least, rows, bounds.below(rivals) + own)
+    left = bounds.above(rivals) + own >= least[rows]
+    largest = np.full(len(sizes), -np.inf)
+    np.maximum.at(largest, rows[left], rising(rivals[left]) + own[left])
+    return np.where(np.isnan(sizes[:, -1]), np.nan, largest).reshape(scratch.shape[:-1])
 
-    largest = exact(upper.argmax(axis=1) + count * np.arange(len(upper)))
-    if len(rivals := np.flatnonzero(upper > largest[:, None])):
-        np.maximum.at(largest, rivals // count, exact(rivals))
-    return np.where(np.isnan(ordered[:, -1]), np.nan, largest).reshape(sizes.shape[:-1])
 
-
-def _ceilings(rising: Callable[[Array], Array]) -> Array:
-    """Indexed by a float's leading bits: the value at the next float with other leading bits."""
-    return rising((np.arange(1, 2 ** (63 - _DROPPED_BITS)) << _DROPPED_BITS).view(float))
-
-
-def _slow_part(half_squares: Array) -> Array:
+def _normal_surprise(squares: Array) -> Array:
     from scipy.special import erfcx
 
-    return -np.log(erfcx(np.sqrt(half_squares)))
+    return squares / 2 - np.log(erfcx(np.sqrt(squares / 2)))
 
 
 @cache
-def _slow_part_ceilings() -> Array:
-    return _ceilings(_slow_part)
+def _normal_bounds() -> _Bounds:
+    return _Bounds(_normal_surprise)
 
 
 def shared_shortfall(residuals: Residuals, levels: Graph) -> Graph:
