@@ -2,15 +2,15 @@
 
 python benchmarks/gradient.py
 
-JAX gets the fewest RK4 steps that come within 1.25 times our error at the mode. Every NUTS runs
-one chain from the true parameters, with 400 tuning steps, 400 draws and a dense mass matrix (low-
-rank in nutpie). The times include tuning and leave out compiling. The peers are so slow that they
-run only two seeds.
+JAX gets the fewest RK4 steps that come within 1.25 times our error at the mode, and the fastest of
+forward and reverse mode with a plain or an unrolled `scan`. Its samplers use that gradient. Every
+NUTS runs one chain per seed from the true parameters, with 500 tuning steps, 2,000 draws and a
+dense mass matrix (low-rank in nutpie). The times include tuning and leave out compiling.
 """
 
-import json
 import logging
 import time
+from functools import partial
 
 import arviz as az
 import blackjax
@@ -20,33 +20,30 @@ import numpy as np
 import nutpie
 import pymc as pm
 from numpyro.infer.hmc import hmc
-from solver import FORCE, REFERENCE, TIMES
-from solver_peers import CASES, jax_rk4
+from solver_peers import UNROLLS, fastest, finished, jax_rk4
+from solver_systems import (
+    BOUNDS,
+    CASES,
+    EXACT,
+    FORCE,
+    HIGH,
+    LOW,
+    MEASURED,
+    SETUP,
+    START,
+    TIMES,
+    TRUE,
+    cubic_quintic_model,
+    gradient_function,
+)
 from timing import SEEDS, print_figures, seconds
 
 from pymc_falsify import models
 
-SETUP = json.loads((REFERENCE / "cubic_quintic.json").read_text())
-_, MEASURED, EXACT = np.loadtxt(REFERENCE / "cubic_quintic_data.csv", delimiter=",", skiprows=1).T
-TRUE, BOUNDS = SETUP["true"], SETUP["uniform_priors"]
-LOW, HIGH = np.transpose(list(BOUNDS.values()))
-START = np.log((list(TRUE.values()) - LOW) / (HIGH - list(TRUE.values())))
-DRAWS = 400
+TUNE, DRAWS = 500, 2000
 
 
-def pymc_model():
-    with pm.Model() as model:
-        priors = {name: pm.Uniform(name, *ends) for name, ends in BOUNDS.items()}
-        x = models.oscillator().ode(TIMES, FORCE, **priors)
-        pm.Normal("x", x, SETUP["sigma"], observed=MEASURED)
-    return model
-
-
-def jax_log_density():
-    ours = np.abs(models.oscillator().ode.simulate(TIMES, FORCE, **TRUE) - EXACT).max()
-    solvers = (jax_rk4(CASES["cubic-quintic"], substeps) for substeps in range(1, 20))
-    solve = next(each for each in solvers if np.abs(each(TRUE) - EXACT).max() <= 1.25 * ours)
-
+def jax_log_density(solve):
     def log_density(z):
         x = solve(dict(zip(BOUNDS, LOW + (HIGH - LOW) * jax.nn.sigmoid(z), strict=True)))
         prior = jnp.sum(jax.nn.log_sigmoid(z) + jax.nn.log_sigmoid(-z))
@@ -55,17 +52,33 @@ def jax_log_density():
     return log_density
 
 
+def in_forward_mode(log_density):
+    """The same function, which JAX differentiates forwards even where a sampler asks for `grad`."""
+
+    def value_and_gradient(z):
+        return jax.jacfwd(lambda z: (log_density(z),) * 2, has_aux=True)(z)[::-1]
+
+    function = jax.custom_vjp(log_density)
+    function.defvjp(value_and_gradient, lambda gradient, weight: (weight * gradient,))
+    return function
+
+
+def fastest_log_density():
+    ours = np.abs(models.oscillator().ode.simulate(TIMES, FORCE, **TRUE) - EXACT).max()
+    case = CASES["cubic-quintic"]
+    errors = ((n, np.abs(jax_rk4(case, n)(TRUE) - EXACT).max()) for n in range(1, 20))
+    substeps = next(n for n, error in errors if error <= 1.25 * ours)
+    densities = [jax_log_density(jax_rk4(case, substeps, unroll)) for unroll in UNROLLS]
+    densities += [in_forward_mode(each) for each in densities]
+    gradients = {jax.jit(jax.value_and_grad(each)): each for each in densities}
+    return gradients[fastest(list(gradients), jnp.asarray(START), repeats=100)]
+
+
 def gradient_times(model, log_density):
-    ours = model.logp_dlogp_function(ravel_inputs=True)
-    ours.set_extra_values({})
-    reverse = jax.jit(jax.value_and_grad(log_density))
-    forward = jax.jit(jax.jacfwd(lambda z: (log_density(z),) * 2, has_aux=True))
-    start = jnp.asarray(START)
-    np.testing.assert_allclose(ours(START)[0], reverse(start)[0], atol=0.01)
-    calls = [lambda: ours(START)]
-    calls += [lambda peer=peer: jax.block_until_ready(peer(start)) for peer in (reverse, forward)]
-    times = np.array([seconds(*calls, repeats=300) for _ in SEEDS])
-    mine, theirs = times[:, 0], times[:, 1:].min(1)
+    ours = partial(gradient_function(model), START)
+    peer = finished(jax.jit(jax.value_and_grad(log_density)), jnp.asarray(START))
+    np.testing.assert_allclose(ours()[0], peer()[0], atol=0.01)
+    mine, theirs = np.transpose([seconds(ours, peer, repeats=300) for _ in SEEDS])
     return {
         "gradient, µs": list(1e6 * mine),
         "JAX gradient (faster mode), µs": list(1e6 * theirs),
@@ -80,7 +93,7 @@ def by_blackjax(log_density):
         adaptation = blackjax.window_adaptation(
             blackjax.nuts, log_density, is_mass_matrix_diagonal=False
         )
-        (state, tuned), _ = adaptation.run(tuning, jnp.asarray(START), DRAWS)
+        (state, tuned), _ = adaptation.run(tuning, jnp.asarray(START), TUNE)
         kernel = blackjax.nuts(log_density, **tuned)
 
         def step(state, key):
@@ -101,8 +114,8 @@ def by_numpyro(log_density):
             state = kernel(state)
             return state, state.z
 
-        state = start(jnp.asarray(START), DRAWS, dense_mass=True, rng_key=key)
-        return jax.lax.scan(step, state, length=2 * DRAWS)[1][DRAWS:]
+        state = start(jnp.asarray(START), TUNE, dense_mass=True, rng_key=key)
+        return jax.lax.scan(step, state, length=TUNE + DRAWS)[1][TUNE:]
 
     return timed(run)
 
@@ -123,7 +136,7 @@ def by_pymc(model):
         options = {"progressbar": False, "compute_convergence_checks": False, "random_seed": seed}
         posterior = pm.sample(
             DRAWS,
-            tune=DRAWS,
+            tune=TUNE,
             chains=1,
             model=model,
             initvals=TRUE,
@@ -142,7 +155,13 @@ def by_nutpie(model):
     def sample(seed):
         start = time.perf_counter()
         result = nutpie.sample(
-            compiled, tune=DRAWS, chains=1, seed=seed, adaptation="low_rank", progress_bar=False
+            compiled,
+            draws=DRAWS,
+            tune=TUNE,
+            chains=1,
+            seed=seed,
+            adaptation="low_rank",
+            progress_bar=False,
         )
         return [result.posterior[name].values[0] for name in TRUE], time.perf_counter() - start
 
@@ -157,7 +176,7 @@ def effective_draws_per_second(sample, seed):
 def figures():
     """Each figure, for five seeds."""
     logging.getLogger("pymc").setLevel(logging.ERROR)
-    model, log_density = pymc_model(), jax_log_density()
+    model, log_density = cubic_quintic_model(), fastest_log_density()
     result = gradient_times(model, log_density)
     samplers = {
         "PyMC": by_pymc(model),

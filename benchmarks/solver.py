@@ -1,40 +1,34 @@
 """The solver against a plain scalar numba RK4, against the core's peak, and as systems grow.
 
 python benchmarks/solver.py
+
+It also runs with version 0.1.0 on PYTHONPATH, and `own_figures` is what to compare with that.
 """
 
 import ctypes
-from pathlib import Path
+from functools import partial
+from importlib import import_module
 
 import numba
 import numpy as np
+from solver_systems import (
+    CASES,
+    FORCE,
+    SAMPLES,
+    START,
+    TIMES,
+    cubic_quintic_model,
+    gradient_function,
+    on_one_core,
+    prior_draws,
+)
 from timing import SEEDS, print_figures, seconds
 
 import pymc_falsify as pf
 from pymc_falsify import models
-from pymc_falsify.simulators.ode import jit
-from pymc_falsify.simulators.ode.codegen import Code
 
-REFERENCE = Path(__file__).parent.parent / "tests" / "reference"
-SAMPLES = np.loadtxt(REFERENCE / "cubic_quintic_force.csv", delimiter=",", skiprows=1)[:, 1].copy()
-FORCE, TIMES = pf.Signal(SAMPLES, dt=0.01), 0.04 * np.arange(1, 126)
-
-
-def on_one_core(function):
-    def limited():
-        with pf.use_cores(1):
-            return function()
-
-    return limited
-
-
-def prior_draws(system, n, seed):
-    import pymc as pm
-    from pymc.distributions.shape_utils import change_dist_size
-
-    laws = [change_dist_size(law, n) for law in system.priors.values()]
-    values = pm.draw(laws, random_seed=seed, mode="FAST_COMPILE")
-    return dict(zip(system.priors, values, strict=True))
+# The solver's package has moved since version 0.1.0.
+jit, codegen = (import_module(f"..{name}", pf.ODE.__module__) for name in ("jit", "codegen"))
 
 
 @numba.njit
@@ -59,7 +53,7 @@ def scalar_rk4(rows, force):
 
 def peak_loop(rounds=100_000, lanes=48):
     """Independent fused multiply-adds that stay in registers, and their number of flops."""
-    code = Code(lanes, [], ["factor"])
+    code = codegen.Code(lanes, [], ["factor"])
     factor, value = code.numbers["factor"], code.variable(code.lane_numbers())
     with code.each(rounds):
         x = value.get()
@@ -90,6 +84,19 @@ def against_scalar(seed):
     }
 
 
+def small_batches(seed):
+    """The gain from all cores, on batches of the size that a sampler's moves make."""
+    quake, found = models.synthetic_ground_motion(), {}
+    for name, system, times, signal, size in (
+        ("cubic-quintic", models.oscillator(), TIMES, FORCE, 500),
+        ("building", models.building(), quake.times[5::5], quake, 50),
+    ):
+        run = partial(system.ode.simulate, times, signal, **prior_draws(system, size, seed))
+        one, every = seconds(on_one_core(run), run, repeats=15)
+        found[f"all cores over one, {size} of the {name}"] = one / every
+    return found
+
+
 def share_of_peak(seed):
     """On draws that one RK4 step per sample solves, where the flops can be counted."""
     system = models.oscillator()
@@ -115,11 +122,22 @@ def growth(seed):
     return {"30 storeys over 3, time": tall / low}
 
 
+def own_figures():
+    """Our own speeds on one core, for five seeds."""
+    found = {}
+    for name in ("cubic-quintic", "building", "silverbox"):
+        runs, sizes = zip(*map(CASES[name].solver, SEEDS), strict=True)
+        found[f"{name}, own solves/s"] = list(sizes / seconds(*runs, repeats=10))
+    gradient = partial(gradient_function(cubic_quintic_model()), START)
+    return found | {"own gradient, µs": [1e6 * seconds(gradient, repeats=1000)[0] for _ in SEEDS]}
+
+
 def figures():
     """Each figure, for five seeds."""
-    rows = [against_scalar(seed) | share_of_peak(seed) | growth(seed) for seed in SEEDS]
+    parts = against_scalar, small_batches, share_of_peak, growth
+    rows = [{name: x for part in parts for name, x in part(seed).items()} for seed in SEEDS]
     return {name: [row[name] for row in rows] for name in rows[0]}
 
 
 if __name__ == "__main__":
-    print_figures(figures())
+    print_figures(figures() | own_figures())

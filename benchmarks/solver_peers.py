@@ -2,142 +2,40 @@
 
 python benchmarks/solver_peers.py [problem ...]
 
-We run on one core, and the peers on as many as they like. JAX gets the fewest RK4 steps, and
-diffrax the loosest tolerance, that come within 1.25 times our error. Draws so chaotic that two
-very tight solves disagree have no error to measure: they are timed, but not scored. diffrax is slow
-enough to be given only the first 100 draws.
+All get the same batches. We run on one core, and the peers on as many as they like. JAX gets the
+fewest RK4 steps, and diffrax the loosest tolerance, that come within 1.25 times our error. JAX also
+gets the faster of a plain and an unrolled `scan`. Draws so chaotic that two very tight solves
+disagree have no error to measure: they are timed, but not scored. diffrax is so slow that it runs
+only the first seed.
 """
 
 import sys
-from dataclasses import dataclass
 from types import SimpleNamespace
 
 import diffrax
 import jax
 import jax.numpy as jnp
 import numpy as np
-import pytensor.tensor as pt
-from solver import FORCE, on_one_core, prior_draws
+from solver_systems import CASES
 from timing import SEEDS, print_figures, seconds
-
-import pymc_falsify as pf
-from pymc_falsify import models
 
 jax.config.update("jax_enable_x64", True)
 
-
-@dataclass
-class Case:
-    """`slopes(y, p, u, xp)` is written once, for `xp` either PyTensor or JAX."""
-
-    slopes: object
-    n_states: int
-    draw: object
-    signal: pf.Signal
-    #: Outputs are `ticks` steps of `tick` apart, and a tick divides the input's step.
-    tick: float
-    ticks: int
-    observe: object = lambda y, p, u, xp: y[0]
-
-    @property
-    def times(self):
-        step = self.tick * self.ticks
-        return step * np.arange(1, round(self.signal.times[-1] / step) + 1)
-
-    def ode(self, **options):
-        return pf.ODE(
-            lambda t, y, p, u: self.slopes(list(y), p, u, pt),
-            list(self.draw(0)),
-            [0] * self.n_states,
-            lambda t, y, p, u: self.observe(list(y), p, u, pt),
-            **options,
-        )
-
-    def input_at(self, t):
-        pieces, dt = jnp.asarray(self.signal.pieces()[:, 0, ::-1]), self.signal.dt
-        index = jnp.clip((t / dt).astype(int), 0, len(pieces) - 2)
-        return jnp.polyval(pieces[index].T, t - index * dt)
+#: The steps in one pass of `scan`'s loop. JAX gets the fastest.
+UNROLLS = (1, 2, 4)
 
 
-def uniform(n, /, **bounds):
-    def draw(seed):
-        rng = np.random.default_rng(seed)
-        return {name: rng.uniform(*ends, n) for name, ends in bounds.items()}
-
-    return draw
+def input_at(case, t):
+    pieces, dt = jnp.asarray(case.signal.pieces()[:, 0, ::-1]), case.signal.dt
+    index = jnp.clip((t / dt).astype(int), 0, len(pieces) - 2)
+    return jnp.polyval(pieces[index].T, t - index * dt)
 
 
-def cubic_quintic(y, p, u, xp):
-    x, v = y
-    return [v, (u - p.c * v - p.k * x - p.k3 * x**3 - p.k5 * x**5) / p.m]
-
-
-def building(y, p, u, xp):
-    x, v, z = y[:4], y[4:8], y[8]
-    shear = [40_000 * (x[i + 1] - x[i] + 0.0030709731 * (v[i + 1] - v[i])) for i in range(3)] + [0]
-    floors = [(shear[i + 1] - shear[i]) - 68.170461 * (v[i + 1] - v[0]) for i in range(3)]
-    q = 137.34 * p.Q_y
-    isolator = p.c_b * v[0] + 1000 * p.k_post * x[0] + q * (1 - p.r_k) * z
-    hysteresis = 1000 * p.k_post / p.r_k / q * (v[0] - (v[0] * abs(z) + z * abs(v[0])) / 2)
-    return [*v, -(sum(floors) + isolator) / 500 - u, *(f / 300 - u for f in floors), hysteresis]
-
-
-def silverbox(y, p, u, xp):
-    x, v = y
-    return [v, p.w**2 * (p.g * u - x - p.a3 * x**3) - 2 * p.zeta * p.w * v]
-
-
-def multisine():
-    """Like the Silverbox input: 22 mV RMS, flat to 200 Hz."""
-    dt, rng = 2**14 / 1e7, np.random.default_rng(0)
-    spectrum = np.exp(2j * np.pi * rng.random(1537)) * (np.fft.rfftfreq(3072, dt) < 200)
-    values = np.fft.irfft(spectrum)
-    return pf.Signal(0.022 * values / values.std(), dt, hold="cubic")
-
-
-def elementary(y, p, u, xp):
-    x, v = y
-    return [v, u - p.k * xp.sin(x) - p.c * v * xp.exp(-x * x) - p.k * x * (0.01 + x * x) ** p.n]
-
-
-def pendulums(y, p, u, xp):
-    x, v = [0, *y[:20], 0], y[20:]
-    coupling = [p.n * 100 * (x[i] - 2 * x[i + 1] + x[i + 2]) for i in range(20)]
-    return [*v, *(u + coupling[i] - p.k * xp.sin(x[i + 1]) - p.c * v[i] for i in range(20))]
-
-
-SPRINGS = {"k": (5, 500), "c": (0.1, 2), "n": (0.3, 1.5)}
-CASES = {
-    "cubic-quintic": Case(
-        cubic_quintic, 2, lambda s: prior_draws(models.oscillator(), 2000, s), FORCE, 0.01, 4
-    ),
-    "building": Case(
-        building,
-        9,
-        lambda seed: prior_draws(models.building(), 400, seed),
-        models.synthetic_ground_motion(),
-        0.01,
-        5,
-        lambda y, p, u, xp: building(y, p, u, xp)[4],
-    ),
-    "silverbox": Case(
-        silverbox,
-        2,
-        uniform(400, w=(200, 800), zeta=(0.01, 0.2), g=(0.5, 2), a3=(0, 10)),
-        multisine(),
-        2**14 / 1e7,
-        1,
-    ),
-    "sin, exp and power": Case(elementary, 2, uniform(1000, **SPRINGS), FORCE, 0.01, 4),
-    "40 states": Case(pendulums, 40, uniform(200, **SPRINGS), FORCE, 0.01, 4),
-}
-
-
-def jax_rk4(case, substeps):
+def jax_rk4(case, substeps, unroll=1):
     """One particle's solve, with the input at every stage looked up beforehand."""
     h, steps = case.tick / substeps, case.ticks * substeps
     stages = h * (np.arange(len(case.times) * steps)[:, None] + [0, 0.5, 1])
-    inputs = case.input_at(jnp.asarray(stages.ravel())).reshape(-1, steps, 3)
+    inputs = input_at(case, jnp.asarray(stages.ravel())).reshape(-1, steps, 3)
 
     def solve(params):
         p = SimpleNamespace(**params)
@@ -156,7 +54,7 @@ def jax_rk4(case, substeps):
             return [s + h / 6 * (a + 2 * b + 2 * c + d) for s, a, b, c, d in terms], None
 
         def to_next_output(y, u):
-            y = jax.lax.scan(step, y, u)[0]
+            y = jax.lax.scan(step, y, u, unroll=unroll)[0]
             return y, case.observe(y, p, u[-1, 2], jnp)
 
         return jax.lax.scan(to_next_output, [0.0] * case.n_states, inputs)[1]
@@ -169,14 +67,14 @@ def diffrax_tsit5(case, scale):
         p = SimpleNamespace(**params)
         control = diffrax.PIDController(rtol, rtol * scale)
         return diffrax.diffeqsolve(
-            diffrax.ODETerm(lambda t, y, _: jnp.stack(case.slopes(y, p, case.input_at(t), jnp))),
+            diffrax.ODETerm(lambda t, y, _: jnp.stack(case.slopes(y, p, input_at(case, t), jnp))),
             diffrax.Tsit5(),
             0,
             case.times[-1],
             case.tick,
             jnp.zeros(case.n_states),
             saveat=diffrax.SaveAt(
-                ts=case.times, fn=lambda t, y, _: case.observe(y, p, case.input_at(t), jnp)
+                ts=case.times, fn=lambda t, y, _: case.observe(y, p, input_at(case, t), jnp)
             ),
             stepsize_controller=diffrax.ClipStepSizeController(control, case.signal.times),
             adjoint=diffrax.ForwardMode(),
@@ -191,17 +89,24 @@ def error(values, exact):
     return np.percentile(np.nan_to_num(errors, nan=1e9, posinf=1e9)[~np.isnan(exact[:, 0])], 99.5)
 
 
-def first_hundred(draws):
-    return {name: values[:100] for name, values in draws.items()}
+def finished(function, *arguments):
+    """A call that waits for JAX's result."""
+    return lambda: jax.block_until_ready(function(*arguments))
+
+
+def fastest(functions, *arguments, repeats=2):
+    """Of functions that JAX compiles in their first call."""
+    times = seconds(*(finished(each, *arguments) for each in functions), repeats=repeats)
+    return functions[times.argmin()]
 
 
 def compare(case):
-    ode, draws = case.ode(), case.draw(0)
+    draws = case.draw(0)
     exact, check = (
         case.ode(rtol=r).simulate(case.times, case.signal, **draws) for r in (1e-9, 1e-8)
     )
     exact[np.abs(exact - check).max(-1) > 1e-6 * exact.std(-1)] = np.nan
-    ours = error(ode.simulate(case.times, case.signal, **draws), exact)
+    ours = error(case.solver(0)[0](), exact)
 
     substeps = 1
     while True:
@@ -210,25 +115,23 @@ def compare(case):
             break
         # Fifth order is the most that can be hoped for, so this does not overshoot.
         substeps = max(substeps + 1, int(substeps * min(excess**0.2, 2)))
+    unrolled = [jax.jit(jax.vmap(jax_rk4(case, substeps, unroll))) for unroll in UNROLLS[1:]]
+    rk4 = fastest([rk4, *unrolled], draws)
     tsit5, rtol = diffrax_tsit5(case, np.nanmedian(exact.std(-1))), 1e-4
-    while (excess := error(tsit5(first_hundred(draws), rtol), exact[:100]) / (1.25 * ours)) > 1:
+    while (excess := error(tsit5(draws, rtol), exact) / (1.25 * ours)) > 1:
         rtol /= np.clip(excess, 3, 100)
 
-    n, rows = len(exact), []
-    for draws in map(case.draw, SEEDS):
-        runs = [
-            on_one_core(lambda d=draws: ode.simulate(case.times, case.signal, **d)),
-            lambda d=draws: rk4(d).block_until_ready(),
-        ]
-        slow = seconds(lambda d=draws: tsit5(first_hundred(d), rtol).block_until_ready(), repeats=1)
-        rows.append(np.concatenate([n / seconds(*runs, repeats=2), 100 / slow]))
-    rates = np.transpose(rows)
+    runs = ((case.solver(seed)[0], finished(rk4, case.draw(seed))) for seed in SEEDS)
+    mine, by_jax = np.transpose([len(exact) / seconds(*pair, repeats=3) for pair in runs])
+    by_diffrax = len(exact) / seconds(finished(tsit5, draws, rtol), repeats=1)
     return {
         "99.5% error": [ours],
         "share of draws not scored": [np.isnan(exact[:, 0]).mean()],
         "JAX substeps": [substeps],
-        **dict(zip(("solves/s", "JAX solves/s", "diffrax solves/s"), rates.tolist(), strict=True)),
-        "over the faster peer": list(rates[0] / rates[1:].max(0)),
+        "solves/s": list(mine),
+        "JAX solves/s": list(by_jax),
+        "diffrax solves/s": list(by_diffrax),
+        "over the faster peer": list(mine / np.maximum(by_jax, by_diffrax)),
     }
 
 

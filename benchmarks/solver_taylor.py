@@ -2,9 +2,9 @@
 
 python benchmarks/solver_taylor.py
 
-Both run on one core, and are timed by CPU time. Each gets the loosest tolerance, in half decades,
-that meets the error. heyoka runs batches of 16, called from Python, and its own solve at full
-precision is the reference.
+Both get the same 2,048 draws and one core, and are timed by CPU time. Each gets the loosest
+tolerance, in half decades, that meets the error. heyoka is called from Python, with `fast_math` and
+the fastest of several SIMD batch sizes. Its own solve at full precision is the reference.
 """
 
 import time
@@ -18,7 +18,9 @@ from timing import SEEDS, print_figures
 
 import pymc_falsify as pf
 
-N_DRAWS, BATCH = 2000, 16
+N_DRAWS = 2048
+#: The draws that heyoka solves at once. It gets the fastest.
+BATCHES = (8, 16, 32, 64)
 ERRORS = (1e-6, 1e-8, 1e-11)
 TOLERANCES = 10 ** -np.arange(3, 14.1, 0.5)
 
@@ -56,19 +58,19 @@ def ours(slopes, y0, times, ends, tolerance):
     return lambda rows: ode.simulate(times, **dict(zip(ends, rows.T, strict=True)))
 
 
-def taylor(slopes, y0, times, ends, tolerance):
+def taylor(slopes, y0, times, ends, tolerance, batch=BATCHES[0], fast_math=True):
     y = heyoka.make_vars("x", "v")
     p = SimpleNamespace(**{name: heyoka.par[i] for i, name in enumerate(ends)})
-    start, grid = (np.repeat(np.array(each)[:, None], BATCH, 1) for each in (y0, times))
+    start, grid = (np.repeat(np.array(each)[:, None], batch, 1) for each in (y0, times))
     system = list(zip(y, slopes(heyoka.time, y, p, heyoka), strict=True))
-    integrator = heyoka.taylor_adaptive_batch(system, start, tol=tolerance)
+    integrator = heyoka.taylor_adaptive_batch(system, start, tol=tolerance, fast_math=fast_math)
 
     def solve(rows):
         values = np.empty((len(rows), len(times), len(y0)))
-        for first in range(0, len(rows), BATCH):
+        for first in range(0, len(rows), batch):
             integrator.set_time(0.0)
-            integrator.state[:], integrator.pars[:] = start, rows[first : first + BATCH].T
-            values[first : first + BATCH] = integrator.propagate_grid(grid)[-1].transpose(2, 0, 1)
+            integrator.state[:], integrator.pars[:] = start, rows[first : first + batch].T
+            values[first : first + batch] = integrator.propagate_grid(grid)[-1].transpose(2, 0, 1)
         return values
 
     return solve
@@ -96,12 +98,16 @@ def rate(solve, rows):
 
 def compare(system):
     rows, found = draws(system[-1], 0), {}
-    exact = taylor(*system, np.finfo(float).eps)(rows)
+    exact = taylor(*system, np.finfo(float).eps, fast_math=False)(rows)
     for target in ERRORS:
         # A tolerance over a thousand times the error never meets it, and costs a compilation.
         tolerances = TOLERANCES[1e3 * target >= TOLERANCES]
-        candidates = [map(partial(peer, *system), tolerances) for peer in (ours, taylor)]
-        solvers = [next(s for s in own if error(s(rows), exact) <= target) for own in candidates]
+        mine, theirs = (
+            next(each for each in tolerances if error(peer(*system, each)(rows), exact) <= target)
+            for peer in (ours, taylor)
+        )
+        batches = (taylor(*system, theirs, batch) for batch in BATCHES)
+        solvers = ours(*system, mine), max(batches, key=partial(rate, rows=rows))
         rates = np.array([[rate(s, draws(system[-1], seed)) for s in solvers] for seed in SEEDS]).T
         found |= {
             f"error {target:g}, solves/s": list(rates[0]),
