@@ -4,10 +4,12 @@ Compiled kernels and NumPy release the GIL, so plain threads fill the cores. Unl
 threading layers they survive the `fork` with which PyMC starts its chains.
 """
 
+import ctypes
 import os
+import threading
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor, wait
-from contextlib import contextmanager
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from functools import cache
 from itertools import count
@@ -36,13 +38,68 @@ def use_cores(cores: int | None) -> Iterator[None]:
         _limit.reset(token)
 
 
-@cache
-def _pool() -> ThreadPoolExecutor:
-    return ThreadPoolExecutor(os.cpu_count(), thread_name_prefix="pymc-falsify")
+class _Pool:
+    """Helper threads, which are kept off their caller's core where the system allows it.
+
+    Linux often wakes a thread on its waker's core, above all in a virtual machine, and moves it
+    only milliseconds later. That is as long as a whole batch of solves.
+    """
+
+    def __init__(self) -> None:
+        self._ids: list[int] = []
+        self._placed: tuple[int, set[int]] = 0, set()
+        self._current_core = None
+        if hasattr(os, "sched_setaffinity"):
+            self._current_core = getattr(ctypes.PyDLL(None), "sched_getcpu", None)
+        self._executor = ThreadPoolExecutor(
+            os.cpu_count(), "pymc-falsify", lambda: self._ids.append(threading.get_native_id())
+        )
+
+    def start(self, work: Callable[[], None], helpers: int) -> list[Future[None]]:
+        if self._current_core is not None:
+            allowed = os.sched_getaffinity(0)
+            others = allowed - {self._current_core()} or allowed
+            if self._placed != (placed := (len(self._ids), others)):
+                self._placed = placed
+                with suppress(OSError):  # A sandbox may forbid it.
+                    for thread in self._ids:
+                        os.sched_setaffinity(thread, others)
+        return [self._executor.submit(work) for _ in range(helpers)]
 
 
+_pool = cache(_Pool)
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_pool.cache_clear)
+
+
+def repeat_on_threads(task: Callable[[], bool], threads: int) -> None:
+    """Each of that many threads calls `task` until it returns False. Nested calls get one thread.
+
+    The caller is one of them, and does not wait for a helper that has yet to start.
+    """
+    failed = False
+
+    def work() -> None:
+        nonlocal failed
+        token = _limit.set(1)
+        try:
+            while not failed and task():
+                pass
+        except BaseException:
+            # After an error or Ctrl-C, the other threads finish their task and take no more.
+            failed = True
+            raise
+        finally:
+            _limit.reset(token)
+
+    helpers = _pool().start(work, threads - 1)
+    try:
+        work()
+    finally:
+        errors = [helper.exception() for helper in helpers if not helper.cancel()]
+    for error in errors:
+        if error is not None:
+            raise error
 
 
 def thread_map[T, R](function: Callable[[T], R], items: Sequence[T]) -> list[R]:
@@ -52,24 +109,11 @@ def thread_map[T, R](function: Callable[[T], R], items: Sequence[T]) -> list[R]:
         return [function(item) for item in items]
     results: dict[int, R] = {}
     tickets = count()
-    stopped = False
 
-    def work() -> None:
-        nonlocal stopped
-        try:
-            with use_cores(1):
-                while not stopped and (index := next(tickets)) < len(items):
-                    results[index] = function(items[index])
-        finally:
-            # After an error or Ctrl-C, the other threads finish their item and take no more.
-            stopped = True
+    def task() -> bool:
+        if (index := next(tickets)) < len(items):
+            results[index] = function(items[index])
+        return index < len(items)
 
-    helpers = [_pool().submit(work) for _ in range(threads - 1)]
-    try:
-        work()
-    finally:
-        started = [helper for helper in helpers if not helper.cancel()]
-        wait(started)
-    for helper in started:
-        helper.result()
+    repeat_on_threads(task, threads)
     return [results[index] for index in range(len(items))]

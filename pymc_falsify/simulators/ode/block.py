@@ -2,7 +2,6 @@
 
 import sys
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 
 from pymc_falsify.graph.contracts import Status
 from pymc_falsify.simulators.ode.codegen import Code, Variable
@@ -21,37 +20,17 @@ from pymc_falsify.simulators.ode.expression import (
     smaller,
     total,
 )
+from pymc_falsify.simulators.ode.problem import SETTINGS, TIGHTEST_RTOL, Problem
 from pymc_falsify.simulators.ode.steppers import Step, Vector
-from pymc_falsify.simulators.ode.system import System
-
-#: The head of the `settings` array. An absolute tolerance per state follows, and then, for an
-#: uneven input, the time of each sample and infinity.
-SETTINGS = ("start", "dt", "rtol", "max_steps", "keep_peak")
 
 EPSILON = sys.float_info.epsilon
-#: Rounding swamps the error estimate below this.
-TIGHTEST_RTOL = 1e-14
-
-
-@dataclass(frozen=True)
-class Problem:
-    """All that a kernel's code depends on. The rest is data."""
-
-    system: System
-    #: Of the input's polynomial pieces.
-    degree: int
-    #: If so, each particle is queued once per parameter, and that lane also carries the
-    #: derivatives along that parameter.
-    sensitivities: bool = False
-    #: Whether the input's samples have times of their own.
-    uneven: bool = False
 
 
 class Block:
     """The particles in the lanes, and where they stand on the grid."""
 
     def __init__(
-        self, code: Code, problem: Problem, items: Expr, soften: bool, clamp: bool
+        self, code: Code, problem: Problem, items: Expr, soften: bool, clamp: bool, floor: Value
     ) -> None:
         self.code, self.problem, self.system = code, problem, problem.system
         #: Whether a root takes a negative argument for zero. The control must then watch it.
@@ -64,6 +43,8 @@ class Block:
             for index in range(len(SETTINGS) + system.n_states)
         ]
         self.start, self.dt, rtol, max_steps, self.keep_peak, *atol = numbers
+        #: The share of their feeders' peak below which the states of a chain are precursors.
+        self.floor = select(self.keep_peak, floor, 0)
         self.max_steps = max_steps * smaller(larger(accuracy**-0.5, 1), 10)
         accuracy = accuracy * code.numbers["allowance"]
         self.rtol = larger(rtol * accuracy, TIGHTEST_RTOL)

@@ -6,8 +6,8 @@ multiply-adds are spelled out, so every lane does the same arithmetic.
 """
 
 import platform
+import re
 import struct
-from collections import ChainMap
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from itertools import count
@@ -20,6 +20,7 @@ _INSTRUCTIONS = {"add": "fadd", "sub": "fsub", "mul": "fmul", "div": "fdiv", "ne
 _COMPARISONS = {"lt": "fcmp olt", "le": "fcmp ole", "eq": "fcmp oeq"}
 _INTRINSICS = {"abs": "fabs", "sqrt": "sqrt", "floor": "floor", "rint": "rint", "fma": "fmuladd"}
 _ONE_BITS = 1023 << 52
+_NAME = re.compile(r"%\w+")
 
 
 def _is_x86() -> bool:
@@ -30,6 +31,13 @@ class Register(NamedTuple):
     name: str
     wide: bool
     element: str = "double"
+
+
+class _Loop(NamedTuple):
+    """The lines before a loop that is being written, and the instructions moved there from it."""
+
+    before: list[str]
+    hoisted: dict[str, Register]
 
 
 class Code:
@@ -43,9 +51,12 @@ class Code:
         self._declarations: dict[str, None] = {}
         self._entry: list[str] = []
         self._lines: list[str] = []
+        self._loops: list[_Loop] = []
+        #: How many loops lie around the instruction that gives each name its value.
+        self._depths: dict[str, int] = {}
         self._ids = count()
         # Expressions and instructions that are computed on every path to the current line.
-        self._known: ChainMap[Expr | str, Register] = ChainMap()
+        self._known: dict[Expr | str, Register] = {}
 
     def __str__(self) -> str:
         probes = '"probe-stack"="inline-asm"' if _is_x86() else ""
@@ -100,17 +111,20 @@ class Code:
         body, after = f"b{next(self._ids)}", f"b{next(self._ids)}"
         test = self._operand(self._emit(condition), False, "i1")
         self._lines += [f"br i1 {test}, label %{body}, label %{after}", f"{body}:"]
-        self._known = self._known.new_child()
+        known_outside = len(self._known)
         yield
-        self._known = self._known.parents
+        while len(self._known) > known_outside:
+            self._known.popitem()
         self._lines += [f"br label %{then_go_to or after}", f"{after}:"]
 
     @contextmanager
     def loop(self, condition: Callable[[], Expr]) -> Iterator[None]:
         head = f"b{next(self._ids)}"
-        self._lines += [f"br label %{head}", f"{head}:"]
+        self._loops.append(_Loop(self._lines, {}))
+        self._lines = [f"br label %{head}", f"{head}:"]
         with self.when(condition(), then_go_to=head):
             yield
+        self._lines = self._loops.pop().before + self._lines
 
     @contextmanager
     def each(self, stop: Value, stride: int = 1) -> Iterator[Expr]:
@@ -143,20 +157,31 @@ class Code:
     def _type(self, wide: bool, element: str = "double") -> str:
         return f"<{self.lanes} x {element}>" if wide else element
 
-    def _new(self, instruction: str) -> str:
+    def _new(self, instruction: str, depth: int | None = None) -> str:
         name = f"%v{next(self._ids)}"
-        self._lines.append(f"{name} = {instruction}")
+        lines = self._lines if depth is None else self._loops[depth].before
+        lines.append(f"{name} = {instruction}")
+        self._depths[name] = len(self._loops) if depth is None else depth
         return name
 
     def _pure(self, instruction: str, wide: bool, element: str = "double") -> Register:
+        """An instruction without effects, which is done once and outside all the loops it can."""
         if instruction not in self._known:
-            self._known[instruction] = Register(self._new(instruction), wide, element)
+            depth = max([0, *[self._depths.get(name, 0) for name in _NAME.findall(instruction)]])
+            if depth >= len(self._loops):
+                self._known[instruction] = Register(self._new(instruction), wide, element)
+            else:
+                hoisted = self._loops[depth].hoisted
+                if instruction not in hoisted:
+                    hoisted[instruction] = Register(self._new(instruction, depth), wide, element)
+                self._known[instruction] = hoisted[instruction]
         return self._known[instruction]
 
     def _operand(self, register: Register, wide: bool, element: str = "double") -> str:
         """The name of `register`, converted to that width and element type."""
-        name, source = register.name, self._type(register.wide, register.element)
+        name = register.name
         if register.element != element:
+            source = self._type(register.wide, register.element)
             to_truth = f"fcmp une {source} {name}, zeroinitializer"
             to_number = f"uitofp {source} {name} to {self._type(register.wide)}"
             name = self._pure(to_truth if element == "i1" else to_number, wide, element).name
@@ -195,8 +220,9 @@ class Code:
 
     def _emit(self, value: Value) -> Register:
         value = as_expr(value)
-        for node in walk([value], self._known):
-            self._known[node] = self._translate(node)
+        if value not in self._known:
+            for node in walk([value], self._known):
+                self._known[node] = self._translate(node)
         return self._known[value]
 
     def _translate(self, node: Expr) -> Register:

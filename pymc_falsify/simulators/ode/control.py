@@ -118,10 +118,11 @@ class OnGrid:
         # Errors are summed with their signs, as those due to a rough input cancel. The last one
         # counts again, in case the window spans whole periods.
         drift = get_all(self.drift)
-        estimate = (scale.excess(drift) + scale.excess(trial.checked_error())) ** 0.5
-        # The estimate is the embedded method's error. The stepper's own is an order higher.
+        excess = scale.excess(drift) + scale.excess(trial.checked_error())
+        # The estimate is the embedded method's error. The stepper's own is an order higher, so it
+        # is smaller by the radians in a step. Both are squared here.
         moved, turned = _stiffness_probe(block, trial.step, scale)
-        radians_per_step = larger(h * (turned / (moved + 1e-300)) ** 0.5, 0.02)
+        radians = larger(h * h * (turned / (moved + 1e-300)), 0.02**2)
         budget = 0.25 + 0.75 * (block.t - block.start) / block.span
         # Damping forgets old errors. Half is credited, as a nonlinear system also amplifies. Only
         # lanes that need the credit get it, and the cheapest steppers would not recoup its cost.
@@ -131,9 +132,10 @@ class OnGrid:
             with block.code.when(block.code.any(needy)):
                 rate = _decay_rate(block.rhs(elapsed, block.y), block.y, drift, scale.weights)
                 self.spent.set(select(needy, before / (1 + 0.5 * rate * self.WINDOW * h), before))
-        spent = self.spent.get() + estimate * radians_per_step
-        block.effort.set(select(block.running(), spent / budget, block.effort.get()))
-        block.stop(~((spent <= budget) & (estimate <= 1)), Status.UNFINISHED)
+        spent = self.spent.get() + (excess * radians) ** 0.5
+        effort = smaller(math.inf, spent * (1 / budget))  # A lane that overflowed is the hardest.
+        block.effort.set(select(block.running(), effort, block.effort.get()))
+        block.stop(~((spent <= budget) & (excess <= 1)), Status.UNFINISHED)
         self.spent.set(spent)
         scale.keep()
         set_all(self.drift, [0] * len(self.drift))
@@ -318,12 +320,13 @@ def _decay_rate(slopes: Vector, y: Vector, error: Vector, weights: Vector) -> Ex
         return total(u * v for u, v in zip(scaled[i], scaled[j], strict=True))
 
     area = dot(0, 0) * dot(1, 1) - dot(0, 1) ** 2
-    a = (dot(0, 0) * dot(1, 2) - dot(0, 1) * dot(0, 2)) / area
-    b = (dot(1, 1) * dot(0, 2) - dot(0, 1) * dot(1, 2)) / area
+    single = area < 1e-10 * dot(0, 0) * dot(1, 1)
+    inverse = 1 / select(single, dot(0, 0), area)  # one division serves both cases
+    a = (dot(0, 0) * dot(1, 2) - dot(0, 1) * dot(0, 2)) * inverse
+    b = (dot(1, 1) * dot(0, 2) - dot(0, 1) * dot(1, 2)) * inverse
     in_plane = a * dot(1, 2) + b * dot(0, 2) > 0.999 * dot(2, 2)
     of_pair = select(in_plane, -a / 2 - larger(a * a / 4 + b, 0) ** 0.5, 0)
-    single = area < 1e-10 * dot(0, 0) * dot(1, 1)
-    return larger(0, select(single, -dot(0, 1) / dot(0, 0), of_pair))
+    return larger(0, select(single, -dot(0, 1) * inverse, of_pair))
 
 
 def _growth(excess: Expr, order: int) -> Expr:

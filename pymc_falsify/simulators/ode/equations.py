@@ -13,9 +13,9 @@ from pytensor.tensor.variable import TensorVariable
 
 from pymc_falsify.graph.contracts import Array
 from pymc_falsify.graph.named_axes import plain
-from pymc_falsify.simulators.ode.block import SETTINGS, TIGHTEST_RTOL, Problem
 from pymc_falsify.simulators.ode.events import Event
 from pymc_falsify.simulators.ode.ops import Prepare, Solve
+from pymc_falsify.simulators.ode.problem import SETTINGS, TIGHTEST_RTOL, Problem
 from pymc_falsify.simulators.ode.signals import (
     Signal,
     as_doubles,

@@ -34,11 +34,12 @@ _FOLDS: dict[str, Callable[..., Any]] = {
     "and": np.logical_and,
     "or": np.logical_or,
     "not": np.logical_not,
+    **{op: getattr(np, op) for op in ("exp", "expm1", "log1p", "sin", "cos", "sinh", "tanh")},
 }
 
 
 def _operator(op: str, swap: bool = False) -> Callable[..., "Expr"]:
-    return lambda *args: apply(op, *(args[::-1] if swap else args))
+    return (lambda a, b: apply(op, b, a)) if swap else (lambda *args: apply(op, *args))
 
 
 class Expr:
@@ -50,8 +51,10 @@ class Expr:
         self, op: str, args: tuple["Expr", ...] = (), payload: Any = None, fixed: bool = False
     ) -> None:
         self.op, self.args, self.payload = op, args, payload
+        if args:  # There are at most three.
+            fixed = args[0].fixed and args[-1].fixed and args[len(args) // 2].fixed
         #: Whether it keeps one value throughout a solve.
-        self.fixed: bool = all(arg.fixed for arg in args) if args else fixed
+        self.fixed: bool = fixed
 
     __add__, __radd__ = _operator("add"), _operator("add", swap=True)
     __sub__, __rsub__ = _operator("sub"), _operator("sub", swap=True)
@@ -81,10 +84,12 @@ def as_expr(value: Value) -> Expr:
 def apply(op: str, *values: Value) -> Expr:
     """The operation `op`, with constants folded and zeros and ones simplified away."""
     args = tuple(map(as_expr, values))
-    if op in _FOLDS and all(arg.op == "constant" for arg in args):
+    a, b = args[0], args[-1]
+    if a.op != "constant" and b.op != "constant" and op not in ("neg", "div"):
+        return Expr(op, args)
+    if a.op == b.op == "constant" and op in _FOLDS:
         with np.errstate(all="ignore"):
             return as_expr(_FOLDS[op](*(arg.payload for arg in args)))
-    a, b = args[0], args[-1]
     match op:
         case "add" | "sub" | "or" if b.equals(0):
             return a
@@ -174,15 +179,17 @@ def polynomial(coefficients: Sequence[Value], x: Expr) -> Expr:
 def walk(outputs: Sequence[Expr], known: Any = ()) -> Iterator[Expr]:
     """Each node once, after its arguments, without going into those that are in `known`."""
     seen: set[Expr] = set()
-    stack = [(node, False) for node in reversed(outputs)]
+    stack: list[tuple[Any, Iterator[Expr]]] = [(None, iter(outputs))]
     while stack:
-        node, ready = stack.pop()
-        if ready:
-            yield node
-        elif node not in seen and node not in known:
-            seen.add(node)
-            stack.append((node, True))
-            stack.extend((arg, False) for arg in reversed(node.args))
+        for node in stack[-1][1]:
+            if node not in seen and node not in known:
+                seen.add(node)
+                stack.append((node, iter(node.args)))
+                break
+        else:
+            node = stack.pop()[0]
+            if stack:
+                yield node
 
 
 @dataclass(frozen=True)
@@ -205,7 +212,7 @@ class Tape:
         nodes = list(inputs)
         for op, args, constant in self.steps:
             if constant is None:
-                nodes.append(apply(op, *(nodes[index] for index in args)))
+                nodes.append(apply(op, *[nodes[index] for index in args]))
             else:
                 nodes.append(as_expr(constant))
         return [nodes[index] for index in self.outputs]

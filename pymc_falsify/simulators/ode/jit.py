@@ -3,6 +3,7 @@
 import hashlib
 import os
 import uuid
+from collections.abc import Callable
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
@@ -31,6 +32,11 @@ def _host() -> dict[str, str]:
     return {"cpu": llvm.get_host_cpu_name(), "features": features}
 
 
+def register_lanes() -> int:
+    """The floats in one of the processor's widest registers, taken as at least four."""
+    return 8 if "+avx512f" in _host()["features"] else 4
+
+
 def _machine() -> Any:
     import llvmlite.binding as llvm
 
@@ -40,16 +46,31 @@ def _machine() -> Any:
     return target.create_target_machine(**host, opt=2, reloc=relocation, jit=True)
 
 
+@cache
+def _version() -> bytes:
+    paths = sorted(Path(__file__).parent.glob("*.py"))
+    return hashlib.sha256(b"".join(path.read_bytes() for path in paths)).digest()
+
+
+def key_of(*parts: Any) -> str:
+    """A name for the code that this version of the solver makes from `parts`."""
+    return hashlib.sha256(_version() + repr(parts).encode()).hexdigest()
+
+
 def load(source: str) -> int:
     """The address of the function `kernel` in `source`."""
+    return load_named(source, lambda: source)
+
+
+def load_named(name: Any, write: Callable[[], str]) -> int:
+    """The same, where `name` decides the source, which is written only if no code is stored."""
     import llvmlite.binding as llvm
 
-    identity = f"{llvm.llvm_version_info} {llvm.get_process_triple()} {_host()} {source}"
-    key = hashlib.sha256(identity.encode()).hexdigest()
+    key = key_of(llvm.llvm_version_info, llvm.get_process_triple(), _host(), name)
     if key not in _engines:
         path = cache_folder() / key
         if (binary := _read(path)) is None:
-            binary = _compile(source)
+            binary = _compile(write())
             _write(path, binary)
         engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), _machine())
         engine.add_object_file(llvm.ObjectFileRef.from_data(binary))
@@ -65,10 +86,11 @@ def _compile(source: str, machine: Any = None) -> bytes:
     module = llvm.parse_assembly(source, llvm.create_context())
     module.triple, module.data_layout = machine.triple, str(machine.target_data)
     module.verify()
-    options = llvm.create_pipeline_tuning_options(speed_level=1)
-    options.loop_unrolling = options.loop_vectorization = options.slp_vectorization = False
-    builder = llvm.create_pass_builder(machine, options)
-    builder.getModulePassManager().run(module, builder)
+    # `codegen` has already shared and hoisted what it can, so LLVM's full pipeline only costs time.
+    passes = llvm.create_new_module_pass_manager()
+    passes.add_sroa_pass()
+    passes.add_instruction_combine_pass()
+    passes.run(module, llvm.create_pass_builder(machine, llvm.create_pipeline_tuning_options()))
     return machine.emit_object(module)
 
 

@@ -4,10 +4,8 @@ Compiled code finds its kernels through a named table, so that numba can cache i
 """
 
 import ctypes
-import hashlib
 from collections.abc import Callable
 from functools import cache, partial
-from pathlib import Path
 from typing import Any
 
 import llvmlite.binding as llvm
@@ -18,25 +16,17 @@ from numba.extending import intrinsic
 from pytensor.graph.basic import Apply
 
 from pymc_falsify._compat import numba_njit, register_funcify_and_cache_key
+from pymc_falsify.simulators.ode.jit import key_of
 from pymc_falsify.simulators.ode.ops import UNFINISHED, Prepare, Solve
 from pymc_falsify.simulators.ode.signals import polynomial_pieces, time_limits
 from pymc_falsify.simulators.ode.solver import Kernel, Solver, descent
-
-
-@cache
-def _version() -> bytes:
-    return b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py")))
-
-
-def _key(*parts: Any) -> str:
-    return hashlib.sha256(_version() + repr(parts).encode()).hexdigest()
 
 
 class _Table:
     """A solver's kernels by address. Each entry starts as a stub that compiles the real one."""
 
     def __init__(self, solver: Solver) -> None:
-        self.solver, self.name = solver, f"pymc_falsify_{_key(solver.problem)}"
+        self.solver, self.name = solver, f"pymc_falsify_{key_of(solver.problem)}"
         self._stubs = [Kernel(partial(self._compile, rung)) for rung in range(len(solver.ladder))]
         self._entries: Any = (Kernel * len(self._stubs))(*self._stubs)
         llvm.add_symbol(self.name, ctypes.addressof(self._entries))
@@ -72,7 +62,8 @@ def _caller(solver: Solver) -> Callable[..., float]:
 
 @register_funcify_and_cache_key(Solve)
 def _funcify_solve(op: Solve, node: Apply, **kwargs: Any) -> tuple[Callable[..., Any], str]:
-    descend = numba_njit(descent(op.solver.ladder, op.problem.sensitivities, _caller(op.solver)))
+    descend = numba_njit(descent(op.problem, op.solver.ladder, _caller(op.solver)))
+    n_rungs = len(op.solver.ladder)
     n_outputs, n_parameters = op.problem.system.n_outputs, op.problem.system.n_parameters
     last_axis = (n_outputs,) if n_outputs > 1 else ()
     directions = n_parameters * op.problem.sensitivities
@@ -92,7 +83,7 @@ def _funcify_solve(op: Solve, node: Apply, **kwargs: Any) -> tuple[Callable[...,
             *(np.ascontiguousarray(times), np.ascontiguousarray(pieces)),
             *(values, derivatives, status, queue, effort),
         )
-        if descend(accuracy.item(), arrays) > 0 and directions == 0:
+        if descend(accuracy.item(), arrays, arrays, 0, n_rungs) > 0 and directions == 0:
             raise RuntimeError(UNFINISHED)
         return values, status, derivatives
 
@@ -100,7 +91,7 @@ def _funcify_solve(op: Solve, node: Apply, **kwargs: Any) -> tuple[Callable[...,
     def values_only(accuracy, parameters, times, pieces, settings):  # type: ignore[no-untyped-def]
         return solve(accuracy, parameters, times, pieces, settings)[:2]
 
-    return solve if op.problem.sensitivities else values_only, _key("solve", op.problem)
+    return solve if op.problem.sensitivities else values_only, key_of("solve", op.problem)
 
 
 @register_funcify_and_cache_key(Prepare)
@@ -127,4 +118,4 @@ def _funcify_prepare(op: Prepare, node: Apply, **kwargs: Any) -> tuple[Callable[
             raise ValueError("times go past the end of the input. Shorten them or extend it.")
         return times.copy(), polynomials
 
-    return prepare, _key("prepare", start, dt, degree, channels)
+    return prepare, key_of("prepare", start, dt, degree, channels)

@@ -4,7 +4,7 @@ import math
 from dataclasses import replace
 from functools import cached_property
 from importlib import import_module
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pytensor.tensor as pt
@@ -16,9 +16,11 @@ from pytensor.graph.op import Op
 from pytensor.graph.rewriting.basic import dfs_rewriter, node_rewriter
 
 from pymc_falsify.graph.contracts import Array, ForwardOp, Status
-from pymc_falsify.simulators.ode.block import SETTINGS, Problem
+from pymc_falsify.simulators.ode.problem import SETTINGS, Problem
 from pymc_falsify.simulators.ode.signals import checked_samples, checked_times, polynomial_pieces
-from pymc_falsify.simulators.ode.solver import Solver, solver_for
+
+if TYPE_CHECKING:
+    from pymc_falsify.simulators.ode.solver import Solver
 
 #: Relative to each parameter, for the derivatives of a system with jumps.
 DIFFERENCE_STEP = 1e-4
@@ -59,7 +61,10 @@ class Solve(_NativeOp, ForwardOp):
         return "SolveWithDerivatives" if self.problem.sensitivities else "Solve"
 
     @cached_property
-    def solver(self) -> Solver:
+    def solver(self) -> "Solver":
+        # Imported late, so that only a program that solves pays for the code generator.
+        from pymc_falsify.simulators.ode.solver import solver_for
+
         return solver_for(self.problem)
 
     def make_node(self, *inputs: Any) -> Apply:

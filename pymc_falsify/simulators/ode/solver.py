@@ -4,19 +4,21 @@ import ctypes
 import math
 import os
 import threading
+import time
 from collections.abc import Callable
-from functools import cache
+from functools import cache, partial
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from pymc_falsify.graph.contracts import Array
 from pymc_falsify.simulators.ode import jit
-from pymc_falsify.simulators.ode.block import SETTINGS, Problem
 from pymc_falsify.simulators.ode.control import Adaptive, OnGrid
 from pymc_falsify.simulators.ode.dense import Dense
 from pymc_falsify.simulators.ode.elementary import EXPANSIONS
 from pymc_falsify.simulators.ode.kernel import ARRAYS, NUMBERS, Method, write_kernel
+from pymc_falsify.simulators.ode.problem import SETTINGS, Problem
+from pymc_falsify.simulators.ode.sharing import share
 from pymc_falsify.simulators.ode.steppers import (
     CLASSICAL4,
     DORMAND_PRINCE8,
@@ -63,6 +65,12 @@ DENSE = (
 FUNCTION_COST, INTERPOLATION_COST = 20, 10
 #: Particles times grid points in one call of a kernel, which Ctrl-C cannot interrupt.
 MAX_SHARE = 2**21
+#: The least work that repays waking a thread.
+THREAD_SECONDS = 2e-4
+#: The work in one piece of a shared batch. Python's part of it is then about a hundredth.
+PIECE_SECONDS = 1e-3
+#: More pieces for each thread would hardly balance them better.
+MAX_PIECES = 8
 
 Kernel = ctypes.CFUNCTYPE(
     ctypes.c_double, *[ctypes.c_void_p] * len(ARRAYS), *[ctypes.c_double] * len(NUMBERS)
@@ -82,8 +90,11 @@ class Solver:
 
     def __init__(self, problem: Problem, ladder: tuple[Rung, ...]) -> None:
         self.problem, self.ladder = problem, ladder
-        self._descend = descent(ladder, problem.sensitivities, self._call)
+        self._descend = descent(problem, ladder, self._call)
         self._kernels: list[Callable[..., float] | None] = [None] * len(ladder)
+        self._block = 1 if problem.sensitivities else _lanes(problem, ladder[0].method)
+        #: Seconds per block and grid point in the latest call. It decides how the next is shared.
+        self._pace = 1.0
 
     def source(self, rung: int) -> str:
         """The LLVM IR of one rung."""
@@ -94,14 +105,15 @@ class Solver:
         while (kernel := self._kernels[rung]) is None:
             with _compiling:
                 if self._kernels[rung] is None:
-                    kernel = Kernel(jit.load(self.source(rung)))
+                    name = self.problem, self.ladder[rung].method
+                    kernel = Kernel(jit.load_named(name, partial(self.source, rung)))
                     for index, other in enumerate(self.ladder):
                         if other.method == self.ladder[rung].method:
                             self._kernels[index] = kernel
         return kernel
 
-    def _call(self, rung: int, arrays: tuple[Array, ...], numbers: tuple[float, ...]) -> float:
-        return self.kernel(rung)(*(each.ctypes.data for each in arrays), *numbers)
+    def _call(self, rung: int, addresses: list[int], numbers: tuple[float, ...]) -> float:
+        return self.kernel(rung)(*addresses, *numbers)
 
     def solve(
         self, accuracy: float, parameters: Array, times: Array, pieces: Array, settings: Array
@@ -116,62 +128,100 @@ class Solver:
         values = np.empty(len(parameters) * len(times) * self.problem.system.n_outputs)
         derivatives = np.empty(directions * values.size)
         arrays = settings, parameters, times, pieces, values, derivatives, status
-        points, repeats = max(len(times), len(pieces)), max(1, directions)
+        shared, repeats = [each.ctypes.data for each in arrays], max(1, directions)
 
-        def run(share: range) -> None:
-            queue = np.arange(share.start * repeats, share.stop * repeats, dtype=float)
-            self._descend(float(accuracy), (*arrays, queue, np.empty_like(queue)))
+        def descend(
+            rows: Array, skip: int = 0, tries: int = len(self.ladder)
+        ) -> tuple[Array, Array]:
+            """The items that those methods leave unfinished, and their efforts."""
+            queue = np.add.outer(rows * repeats, range(repeats)).ravel() if directions else rows
+            effort = np.empty(len(queue))
+            addresses = [*shared, queue.ctypes.data, effort.ctypes.data]
+            left = self._descend(accuracy, (*arrays, queue, effort), addresses, skip, tries)
+            return queue[:left], effort[:left]
 
-        thread_map(run, _shares(len(parameters), points))
+        if len(parameters):
+            self._spread(descend, len(parameters), max(len(times), len(pieces)))
         return values, status, derivatives
 
+    def _spread(self, descend: Callable[..., tuple[Array, Array]], size: int, points: int) -> None:
+        """Solve that many rows, on as many threads as they can keep busy."""
+        rows, start = np.arange(size, dtype=float), time.perf_counter()
+        block = self._block
+        blocks = math.ceil(size / block)
+        seconds = blocks * points * self._pace
+        threads = min(blocks, int(seconds / THREAD_SECONDS))
+        threads = min(threads, available_cores()) if threads > 1 else 1
+        pieces = math.ceil(size * points / MAX_SHARE / threads)
+        if threads > 1:
+            pieces = max(pieces, min(math.ceil(seconds / threads / PIECE_SECONDS), MAX_PIECES))
+        if threads > 1 and not self.problem.sensitivities:
+            attempt = partial(descend, tries=1)
+            share(rows, attempt, len(self.ladder), threads, pieces * threads, block)
+        elif threads * pieces > 1:
+            # A particle's sensitivities all write its values, so they stay on one thread.
+            length = block * math.ceil(size / threads / pieces / block)
+            thread_map(descend, [rows[first : first + length] for first in range(0, size, length)])
+        else:
+            descend(rows)
+        self._pace = threads * (time.perf_counter() - start) / (blocks * points)
 
-def descent(ladder: tuple[Rung, ...], sensitivities: bool, call: Any) -> Callable[..., int]:
+
+def descent(problem: Problem, ladder: tuple[Rung, ...], call: Any) -> Callable[..., int]:
     """The choice of method, as a function that Python runs and that numba compiles.
 
-    It takes a kernel's arrays, passes the queue down the ladder by `call(rung, arrays, numbers)`,
-    and returns how many particles no method finished.
+    It passes the queue among a kernel's `arrays` down the ladder, by `call(rung, arguments,
+    numbers)`. Of the methods that suit, it skips the first `skip` and then tries at most `tries`.
+    It returns how many particles they left at the head of the queue.
     """
-    rtol = SETTINGS.index("rtol")
+    rtol, keep_peak = SETTINGS.index("rtol"), SETTINGS.index("keep_peak")
+    sensitivities, is_chain = problem.sensitivities, bool(problem.system.chain.precursors)
     rungs = tuple(
         tuple(map(float, (method.control.FEWEST_POINTS, allowance, substeps, *suits)))
         for method, allowance, substeps, suits in ladder
     )
 
-    def descend(accuracy: float, arrays: tuple[Array, ...]) -> int:
+    def descend(
+        accuracy: float, arrays: tuple[Array, ...], arguments: Any, skip: int, tries: int
+    ) -> int:
         settings, _, times, pieces, _, _, _, queue, effort = arrays
         left, points = len(queue), max(len(times), len(pieces))
+        if is_chain and settings[keep_peak]:
+            points = 0  # No grid is fine enough for the start of a chain at rest.
         # A sampler's brief check at a tighter accuracy would not recoup another compilation.
         tolerance = settings[rtol] * accuracy**0.5
         for rung in range(len(rungs)):
             fewest_points, allowance, substeps, tightest, loosest = rungs[rung]
-            if left and points >= fewest_points and tightest <= tolerance < loosest:
-                numbers = accuracy, allowance, substeps, float(len(times)), float(left)
-                left = int(call(rung, arrays, numbers))
-                # A block takes as long as its hardest lane, so like goes with like. A particle's
-                # sensitivities all write its values, so they keep their order.
-                if not sensitivities and left > 1:
-                    queue[:left] = queue[np.argsort(-effort[:left])]
+            if not (left and tries and points >= fewest_points and tightest <= tolerance < loosest):
+                continue
+            if skip:
+                skip -= 1
+                continue
+            numbers = accuracy, allowance, substeps, float(len(times)), float(left)
+            left, tries = int(call(rung, arguments, numbers)), tries - 1
+            # A block takes as long as its hardest lane, so like goes with like. A particle's
+            # sensitivities all write its values, so they keep their order.
+            if not sensitivities and left > 1 and tries:
+                queue[:left] = queue[(-effort[:left]).argsort()]
         return left
 
     return descend
 
 
-def _shares(size: int, points: int) -> list[range]:
-    """Equal shares in whole blocks. Few and large ones fill the lanes of the later rungs best."""
-    threads = available_cores()
-    count = threads * math.ceil(max(1, size * points / MAX_SHARE / threads))
-    length = 16 * math.ceil(max(1, size / count / 16))
-    return [range(size)[start : start + length] for start in range(0, size, length)]
-
-
 def _lanes(problem: Problem, method: Method) -> int:
-    """Small systems need many lanes to hide each instruction's latency."""
+    """Small systems need two registers per value to hide each instruction's latency."""
+    system = problem.system
     if problem.sensitivities:
-        return 8 if problem.system.n_parameters > 4 and problem.system.n_states <= 4 else 4
-    if problem.system.n_states > 12:
-        return 4
-    return 16 if method.control is OnGrid and problem.system.n_states <= 4 else 8
+        return 8 if system.n_parameters > 4 and system.n_states <= 4 else 4
+    if system.n_states > 12:
+        return jit.register_lanes()
+    if system.n_states > 4:
+        return 8
+    if method.control is OnGrid:
+        return 16
+    # Where steps are shortened at kinks and events, lanes wait for each other, so fewer do better.
+    even = system.is_smooth and not system.is_interrupted and method.stepper is not RODAS4
+    return 2 * jit.register_lanes() if even else 8
 
 
 def _suits_dense_output(system: System) -> bool:

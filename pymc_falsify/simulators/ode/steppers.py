@@ -1,5 +1,6 @@
 """One step of each method, as expressions. The loops around them are in `control`."""
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -29,6 +30,16 @@ def _combine(start: Sequence[Expr | float], weights: Sequence, vectors: list[Vec
     ]
 
 
+def _advance(start: Sequence[Expr | float], h: Expr, row: Sequence, slopes: list[Vector]) -> Vector:
+    """`start + h * row @ slopes`. Slopes whose weights are of one size share a multiplication."""
+    groups: dict[float, Vector] = {}
+    for weight, slope in zip(row, slopes, strict=True):
+        # The newest slope's group goes last, so that the other terms need not wait for it.
+        sums = groups.pop(abs(weight), [0] * len(start))
+        groups[abs(weight)] = _combine(sums, [math.copysign(1, weight)], [slope])
+    return _combine(start, [h * size for size in groups], list(groups.values()))
+
+
 @dataclass(frozen=True)
 class RungeKutta:
     """An explicit pair whose last two stages are at time 1, the last being the new state."""
@@ -45,14 +56,14 @@ class RungeKutta:
     def step(self, rhs: Rhs, t: Expr, y: Vector, slope: Vector, h: Expr) -> Step:
         stages, slopes = [y], [slope]
         for time, row in zip(self.times, self.rows, strict=True):
-            stages.append(_combine(y, [h * weight for weight in row], slopes))
+            stages.append(_advance(y, h, row, slopes))
             slopes.append(rhs(t + time * h, stages[-1]))
-        error = _combine([0] * len(y), [h * weight for weight in self.error], slopes)
+        error = _advance([0] * len(y), h, self.error, slopes)
         moved = [a - b for a, b in zip(*stages[-2:], strict=True)]
         turned = [a - b for a, b in zip(*slopes[-2:], strict=True)]
         rough = None
         if self.rough_error is not None:
-            rough = _combine([0] * len(y), [h * weight for weight in self.rough_error], slopes)
+            rough = _advance([0] * len(y), h, self.rough_error, slopes)
         return Step(stages[-1], slopes[-1], error, (moved, turned), rough)
 
 

@@ -22,6 +22,7 @@ from pymc_falsify.simulators.ode.expression import (
     total,
     walk,
 )
+from pymc_falsify.simulators.ode.precursors import Chain, find_chain
 
 _JUMPS = ("lt", "le", "sign", "floor", "rint")
 _KINKS = ("abs", "max", "min")
@@ -253,6 +254,21 @@ class System:
             pairs = zip(graph.states, graph.slopes, strict=True)
             found.update(y for y, slope in pairs if y in inside and root not in walk([slope]))
         return [i for i, state in enumerate(graph.states) if state in found]
+
+    @cached_property
+    def chain(self) -> Chain:
+        """The states that a disturbance reaches only through many others."""
+        if self.events:
+            return Chain()
+        graph = self._graph()
+        # Any numbers will do, to see which slopes vanish while the states at rest are still zero.
+        numbers = [as_expr(math.sqrt(2 + k)) for k in range(self.n_parameters)]
+        start = [leaf() if not y.equals(0) else y for y in self.y0(*graph.parameters)]
+        slopes = self.rhs(graph.arguments[0], *start, *numbers, *graph.inputs)
+        sources = [i for i, y in enumerate(start) if not (y.equals(0) and slopes[i].equals(0))]
+        outputs = self.observe(*graph.arguments)
+        exempt = singularities.magnified(graph.slopes + outputs) + graph.varying((*_JUMPS, "sqrt"))
+        return find_chain(graph.states, graph.slopes, sources, outputs, exempt)
 
     @cached_property
     def softened(self) -> Tape:

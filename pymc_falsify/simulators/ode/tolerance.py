@@ -1,5 +1,7 @@
 """What a step's error is measured against: the states, the outputs and the sensitivities."""
 
+from functools import reduce
+
 from pymc_falsify.simulators.ode.algebra import magnitudes
 from pymc_falsify.simulators.ode.block import Block, get_all
 from pymc_falsify.simulators.ode.codegen import Variable
@@ -7,6 +9,7 @@ from pymc_falsify.simulators.ode.derivatives import tangents
 from pymc_falsify.simulators.ode.expression import (
     Expr,
     Value,
+    any_of,
     as_expr,
     copy,
     equal,
@@ -40,6 +43,17 @@ class Tolerance:
             for i in block.system.followed_states
         }
 
+    def floor(self, peaks: Vector) -> Expr:
+        """The least size that a precursor is measured against."""
+        feeders = (peaks[i] for i in self.block.system.chain.feeders)
+        return self.block.floor * reduce(larger, feeders, as_expr(0))
+
+    def needed_precursors(self) -> Expr:
+        """Where the outputs depend on a state that never rose above the floor."""
+        peaks = get_all(self.peaks)
+        floor = self.floor(peaks)
+        return any_of(peaks[i] < floor for i in self.block.system.chain.needed)
+
 
 class Scale:
     """One over the tolerance of each quantity, for a step that ends at `y` after `elapsed`.
@@ -61,6 +75,9 @@ class Scale:
             select(block.keep_peak, size, abs(new)) for size, new in zip(sizes, y, strict=False)
         ]
         self._updates += zip(tolerance.peaks, kept + sizes[n:], strict=True)
+        floor, negligible = tolerance.floor(sizes), dict[int, Expr]()
+        for i in block.system.chain.precursors:
+            negligible[i], sizes[i] = sizes[i] < floor, larger(sizes[i], floor)
         #: The error that each state may have, going by its peak.
         self.allowed = [block.rtol * s + atol for s, atol in zip(sizes, block.atol, strict=False)]
 
@@ -70,7 +87,7 @@ class Scale:
             self._updates += zip(sides, (above, below), strict=True)
             present = larger(larger(abs(y[i]), abs(block.y[i])), smaller(above, below))
             size = smaller(sizes[i], DECAY_HEADROOM * present + DEEPEST_DECAY * sizes[i])
-            size = select(following, size, sizes[i])
+            size = select(following, select(negligible.get(i, 0), floor, size), sizes[i])
             allowed[i] = block.rtol * size + block.atol[i]
             if block.problem.sensitivities:
                 own = DECAY_HEADROOM * abs(state[n + i]) + sizes[n + i] * size / sizes[i]

@@ -144,7 +144,7 @@ def test_threads_may_compile_and_solve_at_once():
 
 def test_new_data_and_tolerances_within_one_method_compile_nothing(monkeypatch):
     DECAY.simulate([1], rate=1)
-    monkeypatch.setattr(jit, "load", None)
+    monkeypatch.setattr(jit, "load_named", None)
     ode = pf.ODE(DECAY.rhs, ["rate"], [1], rtol=1e-5, atol=1e-9)
     np.testing.assert_allclose(ode.simulate([2, 3], rate=2), np.exp([-4, -6]), rtol=1e-6)
 

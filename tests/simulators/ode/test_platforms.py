@@ -113,5 +113,6 @@ def test_arm64_kernels_give_the_same_solutions_under_qemu(tmp_path, monkeypatch)
         (tmp_path / "a.o").write_bytes(compiled(source, "aarch64-unknown-linux-gnu"))
         subprocess.run(["aarch64-linux-gnu-ld", "a.o", "system.o"], cwd=tmp_path, check=True)
         output = subprocess.check_output(["qemu-aarch64", tmp_path / "a.out"], timeout=60)
-        assert here._call(0, tuple(arrays.values()), numbers) == 0 and arrays[printed].any()
+        addresses = [each.ctypes.data for each in arrays.values()]
+        assert here._call(0, addresses, numbers) == 0 and arrays[printed].any()
         np.testing.assert_allclose(np.frombuffer(output), arrays[printed], 1e-9, 1e-12)

@@ -4,10 +4,10 @@ import pytest
 from ode_systems import by_scipy
 
 import pymc_falsify as pf
-from pymc_falsify.simulators.ode.block import Problem
 from pymc_falsify.simulators.ode.control import Adaptive, OnGrid
 from pymc_falsify.simulators.ode.expression import apply, as_expr, leaf, walk
 from pymc_falsify.simulators.ode.kernel import Method
+from pymc_falsify.simulators.ode.problem import Problem
 from pymc_falsify.simulators.ode.solver import Rung, Solver
 from pymc_falsify.simulators.ode.steppers import (
     CLASSICAL4,
