@@ -63,8 +63,9 @@ def figures(names=tuple(TOOLS)):
             if (stochastic := "Simulator" in name) and family != "cubic-quintic":
                 continue
             for label, seed, row in rows(name, family):
-                if (value := row.pop("log_evidence", None)) is not None and not stochastic:
-                    row["error in log evidence"] = abs(value - exact[seed]["f_ES" in name])
+                value, truth = row.pop("log_evidence", None), exact[seed]["f_ES" in name]
+                if None not in (value, truth) and not stochastic:
+                    row["error in log evidence"] = abs(value - truth)
                 for key, value in row.items():
                     if value is not None:
                         found[f"{label}{f', {family}' * (not stochastic)}: {key}"].append(value)

@@ -110,9 +110,9 @@ FAMILIES = {"cubic-quintic": cubic_quintic, "neuron": neuron}
 
 
 def log_evidences(problem):
-    """Under the likelihood and under `ErrorSidak`, without any of the samplers compared.
+    """Under the likelihood and, if it is known, under `ErrorSidak`, without any of the samplers.
 
-    For the neuron they come from plain importance sampling around the true parameters.
+    The neuron's comes from plain importance sampling around its true parameters.
     """
     if problem.true is None:
         return [CUBIC_QUINTIC["results"][term]["log_evidence"] for term in ("Bayes", "ES")]
@@ -122,20 +122,13 @@ def log_evidences(problem):
     fit = optimize.least_squares(
         lambda p: (solve(p) - problem.measured) / problem.sigma, problem.true
     )
-
-    def survival(predictions):
-        worst = np.abs(predictions - problem.measured).max(axis=1)
-        return np.where(worst <= problem.bound * problem.sigma, 0, -np.inf)
-
-    found = []
-    for log_factor in (problem.log_likelihood, survival):
-        mean, covariance = fit.x, 2 * np.linalg.inv(fit.jac.T @ fit.jac)
-        for n in (20_000, 20_000, 20_000, 200_000):
-            proposal = stats.multivariate_t(mean, covariance, df=5)
-            points = proposal.rvs(n, random_state=rng)
-            points = points[((low < points) & (points < high)).all(axis=1)]
-            logs = log_factor(np.array([solve(p) for p in points])) - proposal.logpdf(points)
-            weights = special.softmax(logs)
-            mean, covariance = weights @ points, np.cov(points.T, aweights=weights)
-        found.append(special.logsumexp(logs) - np.log(n * np.prod(high - low)))
-    return found
+    mean, covariance = fit.x, 2 * np.linalg.inv(fit.jac.T @ fit.jac)
+    for n in (20_000, 20_000, 200_000):
+        proposal = stats.multivariate_t(mean, covariance, df=3)
+        points = proposal.rvs(n, random_state=rng)
+        points = points[((low < points) & (points < high)).all(axis=1)]
+        predictions = np.array([solve(p) for p in points])
+        logs = problem.log_likelihood(predictions) - proposal.logpdf(points)
+        weights = special.softmax(logs)
+        mean, covariance = weights @ points, np.cov(points.T, aweights=weights)
+    return special.logsumexp(logs) - np.log(n * np.prod(high - low)), None

@@ -277,8 +277,8 @@ class Tuning:
     points_per_entry: float = 0.75
     #: Beyond so many dimensions, memberships are noisy too, and each entry needs more points.
     costly_dimensions: int = 8
-    #: Degrees of freedom. Tails are light, since the halo and the broad component guard them.
-    least_freedom: float = 10.0
+    #: Degrees of freedom: heavy tails in few dimensions, and very heavy for the broad component.
+    least_freedom: float = 5.0
     freedom_per_dimension: float = 1.0
     broad_freedom: float = 3.0
     #: The broad component is wider across a sheared sheet, and a little along it.
@@ -332,6 +332,9 @@ class Tuning:
     max_pilots: int = 6
     #: A pilot draws this share of the wanted size, within the usual limits on a batch.
     pilot_share: float = 0.5
+    #: After the first pilots, a thorough fit is due while so few of the live draws are effective.
+    rough_pilots: int = 2
+    uneven_efficiency: float = 0.2
     #: Below these, the next fit is thorough, and its seeds are moved again first.
     thorough_efficiency: float = 0.035
     poor_efficiency: float = 0.015

@@ -128,7 +128,7 @@ def reweight(
     stochastic = evaluator.target.is_stochastic
     hints = modes.hints(evaluator, seeds, level, TUNING.max_modes)
     fit = partial(_fit, evaluator, level, hints, log_evidence)
-    pilots, latest = list[_Round](), fit(seeds, [], False)
+    pilots, latest, thorough = list[_Round](), fit(seeds, [], False), False
     pilot_size = int(np.clip(TUNING.pilot_share * wanted, batch / 2, 2 * batch))
     while max_rounds > 1 and not stochastic and len(pilots) < TUNING.max_pilots:
         latest.draw(evaluator, level, pilot_size)
@@ -136,11 +136,13 @@ def reweight(
         if latest.is_trustworthy() and (efficient or (len(pilots) + 1) * latest.effective > wanted):
             break
         pilots.append(latest)
-        latest = fit(seeds, pilots, False)
+        uneven = latest.effective < TUNING.uneven_efficiency * len(latest.places)
+        thorough |= uneven and len(pilots) > TUNING.rough_pilots
+        latest = fit(seeds, pilots, thorough)
     # Replicates cost more in more dimensions, so a lower efficiency is then still the better way.
     dimension = max(evaluator.target.space.dimension, 2 * TUNING.few_dimensions)
     least_efficiency = TUNING.least_efficiency * 2 * TUNING.few_dimensions / dimension
-    rounds, refit, thorough, n_spread, covered = [latest], False, False, 0, True
+    rounds, refit, n_spread, covered = [latest], False, 0, True
     while True:
         if refit:
             efficiency = rounds[-1].effective / rounds[-1].n_drawn
