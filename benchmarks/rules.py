@@ -3,13 +3,15 @@
 python benchmarks/rules.py
 """
 
+from unittest.mock import patch
+
 import numpy as np
 import pymc as pm
 import pytensor.tensor as pt
 from timing import print_figures, seconds
 
 import pymc_falsify as pf
-from pymc_falsify.errors.tabulated import COMPILE_AFTER
+from pymc_falsify.errors import tabulated
 from pymc_falsify.graph.batching import BatchFunction
 
 RULES = [pf.ErrorSidak, pf.ErrorBH, pf.LikelihoodSidak, pf.LikelihoodBH]
@@ -48,10 +50,9 @@ def rule_costs(size):
     terms["NMSE"] = pf.NMSE(1)
     functions = {"NumPy": lambda table: ((table - observed) ** 2).sum(axis=1)}
     functions |= {name: as_the_sampler_scores(term, observed) for name, term in terms.items()}
-    for _ in range(COMPILE_AFTER // table.size):
-        functions["combined, ErrorSidak"](table)
     calls = [lambda f=function: f(table) for function in functions.values()]
-    rounds = np.array([seconds(*calls) for _ in range(N_ROUNDS)])
+    with patch.object(tabulated, "COMPILE_AFTER", 0):
+        rounds = np.array([seconds(*calls) for _ in range(N_ROUNDS)])
     return dict(zip(functions, 1e6 * rounds.T / len(table), strict=True))
 
 

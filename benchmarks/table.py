@@ -4,13 +4,12 @@ python benchmarks/table.py [RUNS]
 """
 
 import sys
-import time
 import tracemalloc
 
 import numpy as np
 import pandas as pd
 import pymc as pm
-from timing import print_figures
+from timing import print_figures, seconds
 
 import pymc_falsify as pf
 
@@ -28,18 +27,16 @@ RULES = {
     "LikelihoodSidak": lambda: pf.LikelihoodSidak(1.0),
     "Likelihood": lambda: pf.Likelihood(1.0),
 }
+#: Tracing memory takes a second call, so it is done only for the jobs that keep or make the most.
+TRACED = ("ErrorSidak", "ErrorSidak, all survive", "ErrorBH", "leave_one_out")
 
 
-def measure(function):
-    """Seconds, and the peak of the bytes that it allocates."""
-    start = time.perf_counter()
-    function()
-    seconds = time.perf_counter() - start
-    tracemalloc.start()  # which slows the second call
+def peak_bytes(function):
+    tracemalloc.start()
     function()
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
-    return seconds, peak
+    return peak
 
 
 def figures(n_runs=1_000_000):
@@ -61,9 +58,9 @@ def figures(n_runs=1_000_000):
     }
     found = {}
     for name, job in jobs.items():
-        seconds, peak = measure(job)
-        found[f"{name}, s"] = [seconds]
-        found[f"{name}, memory added over the table's"] = [peak / values.nbytes]
+        found[f"{name}, s"] = seconds(job, repeats=1).tolist()
+        if name in TRACED:
+            found[f"{name}, memory added over the table's"] = [peak_bytes(job) / values.nbytes]
     return found
 
 

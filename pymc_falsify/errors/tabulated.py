@@ -6,6 +6,7 @@ on a grid of shares, each when it is first needed, and interpolated in between. 
 depends on what was asked before, and new measurements find most of their shapes ready.
 """
 
+from collections import Counter
 from collections.abc import Sequence
 from threading import Lock
 
@@ -17,8 +18,11 @@ from pymc_falsify.graph.contracts import Array
 
 #: Rows are padded to a power of two, so that bisection needs no bounds check.
 ROW = 1024
-#: NumPy looks up this many errors in about the time that compiling a faster look-up takes.
-COMPILE_AFTER = 10**7
+#: NumPy looks up this many errors in the two seconds that compiling a faster look-up takes. With a
+#: factor, each costs as much as `VARYING_COST` without one.
+COMPILE_AFTER, VARYING_COST = 6 * 10**7, 4
+#: That work so far in this process, for each kind of look-up.
+_work: Counter[tuple[bool, bool]] = Counter()
 
 
 def _shares(steps: int, crowding: int) -> Array:
@@ -35,9 +39,6 @@ _GRID = compiled_look_up.binned(FINE_SHARES)
 
 class Table:
     """`parts` holds the quantiles of F and of each V, with the sensors' shape before the last."""
-
-    #: Errors so far in this process, which decide whether compiling is worth its time.
-    n_looked_up = 0
 
     def __init__(self, parts: Sequence[Array], shortest: bool) -> None:
         stacked = np.stack(np.broadcast_arrays(*parts))
@@ -100,8 +101,9 @@ class Table:
         """What `_Laws` would give, or None if that must give it."""
         if len(factors) > 1 or np.size(error) < compiled_look_up.CHUNK:
             return None
-        Table.n_looked_up += np.size(error)
-        if Table.n_looked_up < COMPILE_AFTER:
+        kind = bool(factors), density
+        _work[kind] += np.size(error) * VARYING_COST ** len(factors)
+        if _work[kind] < COMPILE_AFTER:
             return None
         operands = [error, self._medians[0] + shift, self._widths[0]]
         operands += [*factors, *self._medians[1:], *self._widths[1:]]
@@ -110,7 +112,7 @@ class Table:
             rows, guesses = self._rows.reshape(3, -1), self._guesses.reshape(2, -1)
             searched = int(density)
             table = self._slots.ravel(), self._filled, rows[searched], rows[2], guesses[searched]
-        complete = compiled_look_up.kernel(bool(factors), density, ROW)(
+        complete = compiled_look_up.kernel(*kind, ROW)(
             tuple(compiled_look_up.periodic(operand, out.shape) for operand in operands),
             compiled_look_up.periodic(self._kind, out.shape, np.int64),
             _GRID,

@@ -102,7 +102,7 @@ class Trials:
             for first in range(0, n_tests, step):
                 readings = self.readings[first : min(first + step, n_tests), None, columns]
                 scores = ((readings - centre) / radius).reshape(-1, len(columns)) @ whitening
-                nearest = np.argsort(np.einsum("pc,pc->p", scores, scores))
+                nearest = _nearest_first(np.einsum("pc,pc->p", scores, scores))
                 # Outwards from the best fits, until a whole shell of pairs holds no survivor.
                 done, size = 0, 8 * CHUNK // self.width + 1
                 while done < len(nearest):
@@ -185,6 +185,14 @@ class Trials:
             return np.eye(len(columns))
         values, vectors = np.linalg.eigh(self._scores[:, columns].T @ self._scores[:, columns])
         return vectors / np.sqrt(values + RIDGE) @ vectors.T
+
+
+def _nearest_first(distances: Array) -> Array:
+    """An argsort, but for near ties. A sort with the indices in the last bits is far faster."""
+    last_bits = np.uint64(2 ** len(distances).bit_length() - 1)
+    keys = distances.view(np.uint64) & ~last_bits | np.arange(len(distances), dtype=np.uint64)
+    keys.sort()
+    return (keys & last_bits).view(np.int64)
 
 
 def _joined(found: list[tuple[Array, Array]], n_tests: int, n_runs: int) -> Pairs:
