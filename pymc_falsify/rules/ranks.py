@@ -122,15 +122,15 @@ def _largest_sparingly(
     # Sizes have the order of their bits, which sort faster. Any NaN still comes last.
     sizes.view(np.uint64).sort()
     # Runs of this length balance the work of bounding them against that of looking into them.
-    offsets, length = offsets.ravel()[:count], isqrt(count) // 2 + 1
+    offsets, length = offsets.ravel()[:count], max(isqrt(count) // 2, 1)
     firsts = np.minimum(np.arange(0, count, length), count - length)
     lasts = firsts + (length - 1)
-    ends = sizes.take(lasts, axis=1)
-    least = np.maximum(
-        (bounds.below(ends) + offsets[lasts]).max(axis=1),
-        (bounds.below(sizes[:, -length:]) + offsets[-length:]).max(axis=1),
-    )
-    rows, runs = np.nonzero(bounds.above(ends) + offsets[firsts] >= least[:, None])
+    # The largest is often among the last few. A column per model makes the reductions fast.
+    probes = np.r_[lasts, count - length : count - 1]
+    probed = np.ascontiguousarray(sizes.take(probes, axis=1).T)
+    least = (bounds.below(probed) + offsets[probes, None]).max(axis=0)
+    possible = bounds.above(probed[: len(lasts)]) + offsets[firsts, None] >= least
+    runs, rows = np.divmod(np.flatnonzero(possible), len(sizes))
     rivals = sliding_window_view(sizes, length, axis=1)[rows, firsts[runs]]
     own = sliding_window_view(offsets, length)[firsts[runs]]
     left = np.flatnonzero(bounds.above(rivals) + own >= least[rows, None])

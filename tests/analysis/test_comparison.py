@@ -92,7 +92,7 @@ def test_an_ordinary_model_compares_with_the_same_likelihood_written_our_way():
 def test_one_unconverged_class_gives_no_table_and_loses_no_work():
     models = {"hard": polynomial(6), "easy": polynomial(1)}
     with pytest.raises(pf.NotConverged, match="hard") as caught:
-        pf.sample_classes(models, draws=50, max_simulations=14_000, thresholds=None, random_seed=0)
+        pf.sample_classes(models, draws=50, max_simulations=10_000, thresholds=None, random_seed=0)
     assert "posterior" in caught.value.results["easy"].children
     with pytest.raises(pf.NotConverged, match="hard"):
         pf.compare(caught.value.results)
