@@ -116,6 +116,12 @@ class Panel:
         ax.set(xlabel=text(self.x_label), ylabel=text(y_label))
         if self.names is not None:
             name_ticks(ax, self.names)
+        elif self.x.dtype.kind == "M":
+            from matplotlib.dates import AutoDateLocator, ConciseDateFormatter
+
+            # Whole dates overlap in a narrow panel.
+            ax.xaxis.set_major_locator(locator := AutoDateLocator(minticks=3, maxticks=7))
+            ax.xaxis.set_major_formatter(ConciseDateFormatter(locator))
         if self.separate:
             ax.set_xlim(-0.6, len(self.x) - 0.4)
 

@@ -168,3 +168,15 @@ def test_a_stochastic_simulator_is_refused_with_the_remedy():
         pm.Simulator("y", lambda rng, k, size: k * TIMES, k, distance=rule, observed=TIMES)
         with pytest.raises(ValueError, match="sample_posterior_predictive"):
             pf.plot_fit(given_draws(k=np.ones(3)))
+
+
+def test_dates_do_not_overlap_in_the_narrow_panels_of_the_residual_checks():
+    dates = np.arange("2024-01-01", "2024-10-27", 2, dtype="datetime64[D]").astype("M8[ns]")
+    measured = np.random.default_rng(0).normal(size=len(dates))
+    with pm.Model(coords={"date": dates}):
+        level = pm.Normal("level") * np.ones(len(dates))
+        pf.Unfalsified("y", level, pf.Likelihood(1.0), observed=measured, dims="date")
+        figure = pf.plot_residual_checks(pf.sample(50, random_seed=0, progressbar=False))
+    figure.canvas.draw()
+    boxes = [label.get_window_extent() for label in figure.axes[0].get_xticklabels()]
+    assert len(boxes) > 2 and not any(box.count_overlaps(boxes) > 1 for box in boxes)
