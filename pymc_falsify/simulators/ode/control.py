@@ -20,6 +20,7 @@ from pymc_falsify.simulators.ode.expression import (
     smaller,
     total,
 )
+from pymc_falsify.simulators.ode.kinks import Kinks
 from pymc_falsify.simulators.ode.steppers import Step, Stepper, Vector
 from pymc_falsify.simulators.ode.tolerance import Scale, Tolerance
 from pymc_falsify.simulators.ode.triggers import Triggers
@@ -151,6 +152,7 @@ class Adaptive:
         self.block, self.stepper = block, stepper
         code = block.code
         self.breakpoints, self.triggers = Breakpoints(block), Triggers(block)
+        self.kinks = Kinks(block)
         block.fetch()
         self.tolerance = Tolerance(block)
         # A system at rest would otherwise stride over whatever wakes it.
@@ -172,9 +174,9 @@ class Adaptive:
                 proposal = smaller(proposal, 1 / abs(rate))
             parts = larger(-apply("floor", -remaining / proposal), 1)
             planned = remaining / parts
-            h = self.triggers.shorten(elapsed, planned)
+            h = self.triggers.shorten(elapsed, self.kinks.shorten(elapsed, planned, proposal))
             h, idle = self.breakpoints.shorten(elapsed, h, active)
-            cut = h < planned if block.system.is_interrupted else as_expr(0)
+            cut = h < planned if block.system.is_interrupted or self.kinks.matter else as_expr(0)
 
             trial, brief = Trial(block, self.stepper, elapsed, h), h <= block.rtol * length
             step = trial.step
@@ -198,6 +200,9 @@ class Adaptive:
             # A step that was cut short says nothing against a longer one.
             shortened = accurate & ((parts <= 1) | cut)
             wanted = select(shortened, larger(h * growth, proposal), h * growth)
+            wanted = select(
+                self.kinks.review(crossed, accepted, active & ~accurate), proposal, wanted
+            )
             self.proposal.set(select(active, smaller(wanted, self.longest), proposal))
             steps.set(steps.get() + active)
             # Ordinary steps skip the search for trouble.

@@ -297,6 +297,12 @@ class System:
         return Tape.record(graph.arguments, graph.sides())
 
     @cached_property
+    def kinks(self) -> Tape:
+        """What passes zero at each kink that is not a breakpoint."""
+        graph = self._graph()
+        return graph.record([*dict.fromkeys(map(_gap, graph.switching(_KINKS)))])
+
+    @cached_property
     def softened_corners(self) -> Tape:
         graph, time = self._graph(), leaf(fixed=True)
         graph = graph._replace(slopes=self.softened(*graph.arguments, time))
