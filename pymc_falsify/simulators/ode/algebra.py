@@ -100,4 +100,11 @@ def _horner(terms: list[Term]) -> Expr:
         math.prod((factor**power for factor, power in powers.items()), start=coefficient)
         for coefficient, powers in terms
     ]
+    signed = [not powers or c.equals(1) or c.equals(-1) for c, powers in terms]
+    plain, scaled = (
+        [p for p, s in zip(products, signed, strict=True) if s == own] for own in (1, 0)
+    )
+    if min(len(plain), len(scaled)) > 1:
+        # In one long sum, each product would wait for the terms before it.
+        return total(plain) + total([*scaled, *groups])
     return total([*products, *groups])

@@ -135,7 +135,7 @@ class Block:
 
     def sensitivity(self, values: Vector) -> Vector:
         """Differentiating whole steps gives the exact derivative of the computed solution."""
-        return tangents(values, self._seeds) if self.problem.sensitivities else []
+        return tangents(values, self._seeds, fuse=True) if self.problem.sensitivities else []
 
     def extended(self, values: Vector) -> Vector:
         return values + self.sensitivity(values)

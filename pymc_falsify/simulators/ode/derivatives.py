@@ -42,13 +42,22 @@ _PIECEWISE_CONSTANT = {"lt", "le", "eq", "and", "or", "not", "floor", "rint", "s
 _ZERO = as_expr(0)
 
 
-def tangents(outputs: Sequence[Expr], seeds: Mapping[Expr, Value]) -> list[Expr]:
-    """How `outputs` change when each key of `seeds` changes by its value."""
+def tangents(
+    outputs: Sequence[Expr], seeds: Mapping[Expr, Value], fuse: bool = False
+) -> list[Expr]:
+    """How `outputs` change when each key of `seeds` changes by its value.
+
+    With `fuse`, a sum of two products takes two operations. It then no longer cancels exactly, and
+    cannot be differentiated again.
+    """
     change = {node: as_expr(seed) for node, seed in seeds.items()}
     for node in walk(outputs, seeds):
         changes = [change[arg] for arg in node.args]
         still = node.op in _PIECEWISE_CONSTANT or all(each.equals(0) for each in changes)
-        change[node] = _ZERO if still else _chain_rule(node, changes)
+        result = _ZERO if still else _chain_rule(node, changes)
+        if fuse and result.op == "add" and result.args[0].op == result.args[1].op == "mul":
+            result = apply("fma", *result.args[1].args, result.args[0])
+        change[node] = result
     return [change[node] for node in outputs]
 
 

@@ -134,7 +134,7 @@ class Solver:
             rows: Array, skip: int = 0, tries: int = len(self.ladder)
         ) -> tuple[Array, Array]:
             """The items that those methods leave unfinished, and their efforts."""
-            queue = np.add.outer(rows * repeats, range(repeats)).ravel() if directions else rows
+            queue = np.arange(rows[0] * repeats, (rows[-1] + 1) * repeats) if directions else rows
             effort = np.empty(len(queue))
             addresses = [*shared, queue.ctypes.data, effort.ctypes.data]
             left = self._descend(accuracy, (*arrays, queue, effort), addresses, skip, tries)

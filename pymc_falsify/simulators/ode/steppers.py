@@ -31,13 +31,17 @@ def _combine(start: Sequence[Expr | float], weights: Sequence, vectors: list[Vec
 
 
 def _advance(start: Sequence[Expr | float], h: Expr, row: Sequence, slopes: list[Vector]) -> Vector:
-    """`start + h * row @ slopes`. Slopes whose weights are of one size share a multiplication."""
+    """`start + h * row @ slopes`. Slopes whose weights are of one size share a multiplication.
+
+    The newest slope comes last and alone, as the next stage waits for it.
+    """
     groups: dict[float, Vector] = {}
-    for weight, slope in zip(row, slopes, strict=True):
-        # The newest slope's group goes last, so that the other terms need not wait for it.
+    for weight, slope in zip(row[:-1], slopes[:-1], strict=True):
         sums = groups.pop(abs(weight), [0] * len(start))
         groups[abs(weight)] = _combine(sums, [math.copysign(1, weight)], [slope])
-    return _combine(start, [h * size for size in groups], list(groups.values()))
+    return _combine(
+        start, [h * size for size in (*groups, row[-1])], [*groups.values(), slopes[-1]]
+    )
 
 
 @dataclass(frozen=True)

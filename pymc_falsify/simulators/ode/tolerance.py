@@ -1,5 +1,6 @@
 """What a step's error is measured against: the states, the outputs and the sensitivities."""
 
+import math
 from functools import reduce
 
 from pymc_falsify.simulators.ode.algebra import magnitudes
@@ -138,4 +139,6 @@ class Scale:
 
 def _norm_squared(vector: Vector, weights: Vector) -> Expr:
     scaled = [value * weight for value, weight in zip(vector, weights, strict=True)]
-    return total(value * value for value in scaled)
+    # A few short sums are done sooner than one long one.
+    sums = math.isqrt(len(scaled))
+    return total(total(value * value for value in scaled[first::sums]) for first in range(sums))
