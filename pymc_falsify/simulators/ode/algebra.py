@@ -4,7 +4,7 @@ import math
 from collections import Counter
 from collections.abc import Mapping, Sequence
 
-from pymc_falsify.simulators.ode.expression import Expr, apply, as_expr, total, walk
+from pymc_falsify.simulators.ode.expression import Expr, apply, as_expr, copy, total, walk
 
 #: A coefficient that is fixed during a solve, and the power of each factor that is not.
 type Term = tuple[Expr, Counter[Expr]]
@@ -76,6 +76,24 @@ def factored(outputs: Sequence[Expr]) -> list[Expr]:
     for node in outputs:
         build(node)
     return [built[node] for node in outputs]
+
+
+def fused(outputs: Sequence[Expr]) -> list[Expr]:
+    """The same values, where the second of two unlike products fuses with their addition.
+
+    `codegen` leaves two products apart so that equal ones cancel exactly, and does not see a
+    product through a `copy`.
+    """
+    new: dict[Expr, Expr] = {}
+    height: dict[Expr, int] = {}
+    for node in walk(outputs):
+        args, heights = [new[arg] for arg in node.args], [height[arg] for arg in node.args]
+        height[node] = 0 if node.fixed or not args else 1 + max(heights)
+        products = node.op == "add" and args[0].op == args[1].op == "mul"
+        if products and abs(heights[0] - heights[1]) > 1:
+            args[0] = copy(args[0])
+        new[node] = apply(node.op, *args) if args else node
+    return [new[node] for node in outputs]
 
 
 def _atom(node: Expr) -> Term:

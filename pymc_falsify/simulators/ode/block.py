@@ -115,7 +115,7 @@ class Block:
         return values, tangents(values, {time: 1, **dict(zip(state, slope, strict=True))})
 
     def free_rhs(self, elapsed: Expr, y: Vector) -> Vector:
-        tape = self.system.softened if self.ramp_time else self.system.rhs
+        tape = self.system.softened if self.ramp_time else self.system.fused_rhs
         if self.clamp:
             tape = self.system.clamped_softened if self.ramp_time else self.system.clamped_rhs
         return tape(*self.arguments(elapsed, y), *self.ramp_time)

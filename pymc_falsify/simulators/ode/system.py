@@ -7,7 +7,7 @@ from functools import cached_property
 from typing import NamedTuple
 
 from pymc_falsify.simulators.ode import singularities
-from pymc_falsify.simulators.ode.algebra import degree
+from pymc_falsify.simulators.ode.algebra import degree, fused
 from pymc_falsify.simulators.ode.derivatives import tangents
 from pymc_falsify.simulators.ode.expression import (
     Expr,
@@ -195,6 +195,12 @@ class System:
         radicands = self.radicands(*graph.arguments)
         factors = {arg for n in radicands if n.op == "mul" for arg in n.args} | set(radicands)
         return [i for i, state in enumerate(graph.states) if state in factors]
+
+    @cached_property
+    def fused_rhs(self) -> Tape:
+        """`rhs` for equal steps. If its rounding spoils a cancellation, adaptive ones take over."""
+        graph = self._graph()
+        return graph.record(fused(graph.slopes))
 
     @cached_property
     def clamped_rhs(self) -> Tape:
