@@ -16,7 +16,7 @@ from versions import BASELINE, ROOT, measured
 SAVED = ROOT / "build" / "bench.json"
 MODULES = [
     *("answers", "interfaces", "studies", "solver", "solver_peers", "solver_taylor", "gradient"),
-    *("rules", "errors", "table", "placement", "external", "store", "hard", "emulation"),
+    *("chains", "rules", "errors", "table", "placement", "external", "store", "hard", "emulation"),
 ]
 #: For some modules, the function that also runs under the baseline version.
 UNDER_BOTH = {"interfaces": "figures", "solver": "own_figures"}

@@ -5,8 +5,8 @@ python benchmarks/solver_peers.py [problem ...]
 All get the same batches. We run on one core, and the peers on as many as they like. JAX gets the
 fewest RK4 steps, and diffrax the loosest tolerance, that come within 1.25 times our error. JAX also
 gets the faster of a plain and an unrolled `scan`. Draws so chaotic that two very tight solves
-disagree have no error to measure: they are timed, but not scored. diffrax is so slow that it runs
-only the first seed.
+disagree have no error to measure: they are timed, but not scored. diffrax is so slow that its
+tolerance is chosen on the first 100 draws, and that it is timed once, on the first seed's batch.
 """
 
 import sys
@@ -118,8 +118,10 @@ def compare(case):
     unrolled = [jax.jit(jax.vmap(jax_rk4(case, substeps, unroll))) for unroll in UNROLLS[1:]]
     rk4 = fastest([rk4, *unrolled], draws)
     tsit5, rtol = diffrax_tsit5(case, np.nanmedian(exact.std(-1))), 1e-4
-    while (excess := error(tsit5(draws, rtol), exact) / (1.25 * ours)) > 1:
+    few = {name: values[:100] for name, values in draws.items()}
+    while (excess := error(tsit5(few, rtol), exact[:100]) / (1.25 * ours)) > 1:
         rtol /= np.clip(excess, 3, 100)
+    tsit5 = tsit5.lower(draws, rtol).compile()
 
     runs = ((case.solver(seed)[0], finished(rk4, case.draw(seed))) for seed in SEEDS)
     mine, by_jax = np.transpose([len(exact) / seconds(*pair, repeats=3) for pair in runs])
