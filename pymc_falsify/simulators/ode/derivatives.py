@@ -47,8 +47,7 @@ def tangents(
 ) -> list[Expr]:
     """How `outputs` change when each key of `seeds` changes by its value.
 
-    With `fuse`, a sum of two products takes two operations. It then no longer cancels exactly, and
-    cannot be differentiated again.
+    With `fuse`, a sum of two products takes two operations. It then no longer cancels exactly.
     """
     change = {node: as_expr(seed) for node, seed in seeds.items()}
     for node in walk(outputs, seeds):
@@ -70,6 +69,8 @@ def _chain_rule(node: Expr, changes: list[Expr]) -> Expr:
             return da
         case "mul":
             return (a + a) * da if a is b else da * b + a * db
+        case "fma":
+            return da * node.args[1] + a * changes[1] + db
         case "div":
             return (da - node * db) / b
         case "select":

@@ -2,8 +2,6 @@
 
 import hashlib
 import os
-import platform
-import sys
 import uuid
 from collections.abc import Callable
 from contextlib import suppress
@@ -39,20 +37,13 @@ def register_lanes() -> int:
     return 8 if "+avx512f" in _host()["features"] else 4
 
 
-def _has_near_constants() -> bool:
-    """Whether code is loaded in one piece with its constants, saving an instruction on each."""
-    return sys.platform == "linux" and platform.machine() == "x86_64"
-
-
 def _machine() -> Any:
     import llvmlite.binding as llvm
 
     host = _host()
     target = llvm.Target.from_triple(llvm.get_process_triple())
-    layout = {"reloc": "static" if target.name.startswith("x86") else "default"}
-    if _has_near_constants():
-        layout = {"reloc": "pic", "codemodel": "small"}
-    return target.create_target_machine(**host, **layout, opt=2, jit=True)
+    relocation = "static" if target.name.startswith("x86") else "default"
+    return target.create_target_machine(**host, opt=2, reloc=relocation, jit=True)
 
 
 @cache
@@ -81,8 +72,7 @@ def load_named(name: Any, write: Callable[[], str]) -> int:
         if (binary := _read(path)) is None:
             binary = _compile(write())
             _write(path, binary)
-        in_one_piece = _has_near_constants() or None  # None leaves the choice to llvmlite
-        engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), _machine(), in_one_piece)
+        engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), _machine())
         engine.add_object_file(llvm.ObjectFileRef.from_data(binary))
         engine.finalize_object()
         _engines.setdefault(key, engine)
