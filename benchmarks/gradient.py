@@ -4,8 +4,10 @@ python benchmarks/gradient.py
 
 JAX gets the fewest RK4 steps that come within 1.25 times our error at the mode, and the fastest of
 forward and reverse mode with a plain or an unrolled `scan`. Its samplers use that gradient. Every
-NUTS runs one chain per seed from the true parameters, with 500 tuning steps, 2,000 draws and a
-dense mass matrix (low-rank in nutpie). The times include tuning and leave out compiling.
+NUTS runs one chain per seed from the true parameters, with 1,000 tuning steps, 2,000 draws, a dense
+mass matrix (low-rank in nutpie) and a target acceptance of 0.9, since at 0.8 chains diverge and
+stick. The times include tuning and leave out compiling. The peers are so slow that they run only
+two seeds.
 """
 
 import logging
@@ -40,7 +42,7 @@ from timing import SEEDS, print_figures, seconds
 
 from pymc_falsify import models
 
-TUNE, DRAWS = 500, 2000
+TUNE, DRAWS, ACCEPTANCE = 1000, 2000, 0.9
 
 
 def jax_log_density(solve):
@@ -91,7 +93,10 @@ def by_blackjax(log_density):
     def run(key):
         tuning, sampling = jax.random.split(key)
         adaptation = blackjax.window_adaptation(
-            blackjax.nuts, log_density, is_mass_matrix_diagonal=False
+            blackjax.nuts,
+            log_density,
+            is_mass_matrix_diagonal=False,
+            target_acceptance_rate=ACCEPTANCE,
         )
         (state, tuned), _ = adaptation.run(tuning, jnp.asarray(START), TUNE)
         kernel = blackjax.nuts(log_density, **tuned)
@@ -114,7 +119,9 @@ def by_numpyro(log_density):
             state = kernel(state)
             return state, state.z
 
-        state = start(jnp.asarray(START), TUNE, dense_mass=True, rng_key=key)
+        state = start(
+            jnp.asarray(START), TUNE, dense_mass=True, target_accept_prob=ACCEPTANCE, rng_key=key
+        )
         return jax.lax.scan(step, state, length=TUNE + DRAWS)[1][TUNE:]
 
     return timed(run)
@@ -141,6 +148,7 @@ def by_pymc(model):
             model=model,
             initvals=TRUE,
             init="adapt_full",
+            target_accept=ACCEPTANCE,
             nuts_sampler="pymc",
             **options,
         ).posterior
@@ -161,6 +169,7 @@ def by_nutpie(model):
             chains=1,
             seed=seed,
             adaptation="low_rank",
+            target_accept=ACCEPTANCE,
             progress_bar=False,
         )
         return [result.posterior[name].values[0] for name in TRUE], time.perf_counter() - start
