@@ -126,6 +126,10 @@ class BatchFunction:
             rows = int(np.clip(rows - rows % 32, MIN_SIMULATED_ROWS, MAX_SIMULATED_ROWS))
         if self._whole or n_models <= rows:
             return [np.array(output) for output in self._run(batched, shared)]
+        if self._simulates:
+            # An even number of like blocks keeps a pair of cores busy to the end.
+            pairs = -(-n_models // (2 * rows))
+            rows = MIN_SIMULATED_ROWS * -(-n_models // (2 * pairs * MIN_SIMULATED_ROWS))
         # An empty block of each output would cost a run, so the first to finish sizes them.
         results: dict[int, Array] = {}
 
