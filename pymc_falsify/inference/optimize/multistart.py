@@ -54,7 +54,9 @@ def find_modes(evaluator: Evaluator, prior: Particles, n_starts: int, given: Arr
         copies = heavy & modes.isolated(target.cost) if target.is_stochastic else peaks
         if copies[0] and copies.sum() > 1:
             centre = centre if modes.symmetry.groups else modes.optima[:1]
-            symmetry = find_symmetry(evaluator, centre, modes.optima.points[copies], modes.symmetry)
+            symmetry = find_symmetry(
+                evaluator, centre, modes.optima.points[copies], modes.symmetry, temperature
+            )
             if symmetry is not modes.symmetry:
                 modes = Modes.cluster(space, optima, symmetry, temperature)
                 heavy, peaks = _classify(evaluator, modes, temperature)

@@ -18,10 +18,14 @@ from pymc_falsify.inference.tuning import TUNING
 from pymc_falsify.weights import normalized
 
 
-def find_symmetry(evaluator: Evaluator, first: Optima, others: Array, known: Symmetry) -> Symmetry:
+def find_symmetry(
+    evaluator: Evaluator, first: Optima, others: Array, known: Symmetry, temperature: float
+) -> Symmetry:
     """`known`, extended to explain the `others` as copies of the `first` optimum, if they are."""
     space, centre = evaluator.target.space, first.points[0]
-    variances = np.diag(np.linalg.inv(precision(space, first, 1.0)[0]))
+    # Noise scatters the optima, and so the maps between them, over the modes' tempered width.
+    temperature = temperature if evaluator.target.is_stochastic else 1.0
+    variances = np.diag(np.linalg.inv(precision(space, first, temperature)[0]))
     widths = np.full(space.dimension, np.inf)
     widths[~space.is_integer] = np.sqrt(np.abs(variances)) * space.spread[~space.is_integer]
     tests = _test_points(evaluator, centre)
@@ -107,29 +111,31 @@ def _extended(
     inset = np.minimum(widths, space.spread) * TUNING.symmetry_tolerance
     probe = np.clip(centre, space.bounds[0] + inset, space.bounds[1] - inset)
     scale = TUNING.mode_separation * np.minimum(widths, space.spread)[columns] / 2
-    maps, images, frontier = [np.eye(len(generator))], probe[None], [np.eye(len(generator))]
-    log_priors = space.log_prior(images)
-    while frontier:
+    maps = frontier = np.eye(len(generator))[None]
+    images, seed = probe[None], evaluator.new_seed()
+    highest = evaluator.fits(images[None], seed).cost[0, 0] + TUNING.negligible_log_mass
+    while len(frontier):
         products = np.array([each @ old for old in frontier for each in generators])
-        points = products[:, :-1, :-1] @ probe + products[:, :-1, -1]
-        found, frontier = space.log_prior(points), []
-        for index in np.flatnonzero(found > log_priors.max() - TUNING.negligible_log_mass):
-            if (np.abs(images[:, columns] - points[index, columns]) > scale).any(axis=1).all():
-                frontier.append(products[index])
-                images = np.vstack([images, points[index]])
-                log_priors = np.append(log_priors, found[index])
-            if len(images) > TUNING.max_copies:
-                raise Unfinished(
-                    f"The fit has over {TUNING.max_copies:,} separate modes that are copies of "
-                    "one another. Narrow the priors, or order parameters that can change places."
-                )
-        maps += frontier
-    costs = evaluator.fits(images[None]).cost[0]
-    holds = costs < costs[0] + TUNING.negligible_log_mass
-    if holds.sum() <= max([len(group.weights) for group in joined], default=1):
+        points, new = products[:, :-1, :-1] @ probe + products[:, :-1, -1], list[int]()
+        least = space.log_prior(images).max() - TUNING.negligible_log_mass
+        for index in np.flatnonzero(space.log_prior(points) > least):
+            seen = np.vstack([images, points[new]])
+            if (np.abs(seen[:, columns] - points[index, columns]) > scale).any(axis=1).all():
+                new.append(index)
+        # Products of inexact maps drift off the modes, so only true copies are multiplied further.
+        if new:
+            new = list(compress(new, evaluator.fits(points[None, new], seed).cost[0] < highest))
+        frontier, images = products[new], np.vstack([images, points[new]])
+        maps = np.concatenate([maps, frontier])
+        if len(maps) > TUNING.max_copies:
+            raise Unfinished(
+                f"The fit has over {TUNING.max_copies:,} separate modes that are copies of "
+                "one another. Narrow the priors, or order parameters that can change places."
+            )
+    if len(maps) <= max([len(group.weights) for group in joined], default=1):
         return symmetry
-    block = np.array(maps)[holds][:, columns]
-    weights = normalized(log_priors[holds]) + TUNING.even_copy_share / holds.sum()
+    block = maps[:, columns]
+    weights = normalized(space.log_prior(images)) + TUNING.even_copy_share / len(maps)
     metric = (space.embedding / (np.abs(space.embedding) * space.spread).max(axis=1)[:, None])[
         :, columns
     ]
