@@ -212,6 +212,13 @@ def test_a_call_of_pymc_s_keeps_one_frame_which_can_hold_a_note():
     assert _compat.outermost_pymc_frame() is None
 
 
+def test_the_solver_is_not_fooled_by_an_op_s_name(double):
+    type(double).__name__ = "Subtensor"
+    ode = pf.ODE(lambda t, y, p, u: double(y) * p.rate, ["rate"], y0=[1])
+    with pytest.raises(ValueError, match="cannot compile"):
+        ode.simulate([1.0], rate=1)
+
+
 def test_numba_links_a_registered_implementation(double):
     @_compat.register_funcify_and_cache_key(type(double))
     def triple(op, node, **kwargs):

@@ -7,12 +7,23 @@ from functools import partial, reduce
 from typing import Any
 
 import numpy as np
+import pytensor.scalar as ps
 from pytensor.compile.builders import OpFromGraph
 from pytensor.graph.basic import Apply, Constant, Variable
 from pytensor.graph.traversal import toposort
-from pytensor.tensor.elemwise import CAReduce, Elemwise
+from pytensor.tensor.basic import Alloc, ExtractDiag, Join, MakeVector, Split
+from pytensor.tensor.elemwise import CAReduce, DimShuffle, Elemwise
+from pytensor.tensor.extra_ops import CumOp
 from pytensor.tensor.linalg.inverse import MatrixInverse
 from pytensor.tensor.linalg.solvers.general import Solve
+from pytensor.tensor.math import Dot
+from pytensor.tensor.shape import Reshape, Shape, Shape_i, SpecifyShape
+from pytensor.tensor.subtensor import (
+    AdvancedIncSubtensor,
+    AdvancedSubtensor,
+    IncSubtensor,
+    Subtensor,
+)
 
 from pymc_falsify._compat import unflatten_index_variables
 from pymc_falsify.graph.contracts import Array
@@ -62,34 +73,35 @@ def interpret(what: str, values: dict[Variable, Any], outputs: Sequence[Variable
 
 def _evaluate(what: str, node: Apply, inputs: list[Any]) -> list[Any]:
     op = node.op
-    name = type(getattr(op, "scalar_op", getattr(op, "core_op", op))).__name__
+    kind = type(getattr(op, "scalar_op", getattr(op, "core_op", op)))
+    function = _FUNCTIONS.get(kind)
     # Constants count as symbolic here, since PyTensor takes sqrt(2) in single precision.
     real = isinstance(op, Elemwise) and node.outputs[0].dtype.startswith("float")
-    if not any(map(_is_symbolic, inputs)) and not (real and name in _FUNCTIONS):
+    if not any(map(_is_symbolic, inputs)) and not (real and function):
         return _perform(node, inputs)
-    if name == "Cast" and not real:
-        name = "Trunc" if node.outputs[0].dtype != "bool" else "Truth"
-    if isinstance(op, Elemwise) and name in _FUNCTIONS:
-        return [elementwise(_FUNCTIONS[name], *map(_symbolic, inputs))]
-    if isinstance(op, CAReduce) and name in _FUNCTIONS:
+    if kind is ps.Cast and not real:
+        function = _truncate if node.outputs[0].dtype != "bool" else _nonzero
+    if isinstance(op, Elemwise) and function:
+        return [elementwise(function, *map(_symbolic, inputs))]
+    if isinstance(op, CAReduce) and function:
         axes = tuple(range(inputs[0].ndim)) if op.axis is None else op.axis
         moved = np.moveaxis(inputs[0], axes, range(len(axes)))
         rows = moved.reshape(-1, *moved.shape[len(axes) :])
-        return [_symbolic(reduce(partial(elementwise, _FUNCTIONS[name]), rows))]
+        return [_symbolic(reduce(partial(elementwise, function), rows))]
     if isinstance(op, OpFromGraph):
         return interpret(what, dict(zip(op.inner_inputs, inputs, strict=True)), op.inner_outputs)
     if isinstance(getattr(op, "core_op", op), Solve):
         return [linear.solve(*map(_symbolic, inputs))]
     if isinstance(getattr(op, "core_op", op), MatrixInverse) and inputs[0].ndim == 2:
         return [linear.inverse(inputs[0])]
-    if name == "Dot":
+    if kind is Dot:
         return [_symbolic(np.matmul(*map(_symbolic, inputs)))]
-    if name in ("Shape", "Shape_i"):
+    if kind in (Shape, Shape_i):
         return _perform(node, [np.empty(inputs[0].shape)])
-    if name == "CumOp":
+    if kind is CumOp:
         return [(np.cumsum if op.mode == "add" else np.cumprod)(inputs[0], axis=op.axis)]
-    if name in _REARRANGEMENTS:
-        data = range(len(inputs))[_REARRANGEMENTS[name]]
+    if kind in _REARRANGEMENTS:
+        data = range(len(inputs))[_REARRANGEMENTS[kind]]
         if not any(_is_symbolic(each) for i, each in enumerate(inputs) if i not in data):
             return _rearrange(node, inputs, data)
     raise ValueError(
@@ -125,50 +137,82 @@ def _truncate(x: Expr) -> Expr:
     return sign(x) * apply("floor", abs(x))
 
 
+def _nonzero(x: Expr) -> Expr:
+    return ~equal(x, 0)
+
+
 # Which inputs are data, for Ops that only move elements about.
-_REARRANGEMENTS = {
-    **dict.fromkeys(("MakeVector", "Join"), slice(None)),
-    **dict.fromkeys(("IncSubtensor", "AdvancedIncSubtensor"), slice(2)),
-    **dict.fromkeys(("Subtensor", "AdvancedSubtensor", "DimShuffle", "Reshape"), slice(1)),
-    **dict.fromkeys(("Alloc", "SpecifyShape", "Split", "ExtractDiag"), slice(1)),
+_REARRANGEMENTS: dict[type, slice] = {
+    **dict.fromkeys((MakeVector, Join), slice(None)),
+    **dict.fromkeys((IncSubtensor, AdvancedIncSubtensor), slice(2)),
+    **dict.fromkeys((Subtensor, AdvancedSubtensor, DimShuffle, Reshape), slice(1)),
+    **dict.fromkeys((Alloc, SpecifyShape, Split, ExtractDiag), slice(1)),
 }
 
-_SAME_NAME = "Abs Neg Sqrt Floor Pow Exp Expm1 Log Log1p Sin Cos Sinh Cosh Tanh Erf Erfc AND OR"
-_INVERSES = "Sin Cos Tan Tan2 Sinh Cosh Tanh"
-_FUNCTIONS: dict[str, Callable[..., Expr]] = {
-    **{name: partial(apply, name.lower()) for name in _SAME_NAME.split()},
-    **{f"Arc{name}": partial(apply, f"a{name.lower()}") for name in _INVERSES.split()},
-    **{name: getattr(operator, name.lower()) for name in ("LT", "LE", "GT", "GE", "Sub")},
-    "Add": lambda *terms: reduce(operator.add, terms),
-    "Mul": lambda *factors: reduce(operator.mul, factors),
-    "TrueDiv": operator.truediv,
-    "IntDiv": lambda a, b: apply("floor", Expr("div", (a, b))),
-    "Mod": lambda a, b: a - b * apply("floor", Expr("div", (a, b))),
-    "Reciprocal": lambda x: 1 / x,
-    "Sqr": lambda x: x * x,
-    "EQ": equal,
-    "NEQ": lambda a, b: ~equal(a, b),
-    "Truth": lambda x: ~equal(x, 0),
-    "Invert": operator.invert,
-    "XOR": lambda a, b: ~equal(a, b),
-    "IsNan": lambda x: ~equal(x, x),
-    "IsInf": lambda x: equal(abs(x), math.inf),
-    "Switch": select,
-    "Sign": sign,
-    "Maximum": lambda *terms: reduce(partial(apply, "max"), terms),
-    "Minimum": lambda *terms: reduce(partial(apply, "min"), terms),
-    "Clip": clip,
-    "Ceil": lambda x: -apply("floor", -x),
-    "Trunc": _truncate,
-    "RoundHalfToEven": partial(apply, "rint"),
-    "RoundHalfAwayFromZero": lambda x: _truncate(x + 0.5 * sign(x)),
-    "Cast": lambda x: x,
-    "Identity": lambda x: x,
-    "Second": lambda like, x: x,
-    "Tan": lambda x: apply("sin", x) / apply("cos", x),
-    "Exp2": lambda x: apply("exp", x * math.log(2)),
-    "Log2": lambda x: apply("log", x) / math.log(2),
-    "Log10": lambda x: apply("log", x) / math.log(10),
-    "Sigmoid": partial(apply, "sigmoid"),
-    "Softplus": partial(apply, "softplus"),
+#: Scalar Ops that are one operation of an expression.
+_OPERATIONS = {
+    ps.Abs: "abs",
+    ps.Neg: "neg",
+    ps.Sqrt: "sqrt",
+    ps.Floor: "floor",
+    ps.Pow: "pow",
+    ps.Exp: "exp",
+    ps.Expm1: "expm1",
+    ps.Log: "log",
+    ps.Log1p: "log1p",
+    ps.Sin: "sin",
+    ps.Cos: "cos",
+    ps.Sinh: "sinh",
+    ps.Cosh: "cosh",
+    ps.Tanh: "tanh",
+    ps.Erf: "erf",
+    ps.Erfc: "erfc",
+    ps.AND: "and",
+    ps.OR: "or",
+    ps.ArcSin: "asin",
+    ps.ArcCos: "acos",
+    ps.ArcTan: "atan",
+    ps.ArcTan2: "atan2",
+    ps.ArcSinh: "asinh",
+    ps.ArcCosh: "acosh",
+    ps.ArcTanh: "atanh",
+}
+_FUNCTIONS: dict[type, Callable[..., Expr]] = {
+    **{kind: partial(apply, name) for kind, name in _OPERATIONS.items()},
+    ps.LT: operator.lt,
+    ps.LE: operator.le,
+    ps.GT: operator.gt,
+    ps.GE: operator.ge,
+    ps.Sub: operator.sub,
+    ps.Add: lambda *terms: reduce(operator.add, terms),
+    ps.Mul: lambda *factors: reduce(operator.mul, factors),
+    ps.TrueDiv: operator.truediv,
+    ps.IntDiv: lambda a, b: apply("floor", Expr("div", (a, b))),
+    ps.Mod: lambda a, b: a - b * apply("floor", Expr("div", (a, b))),
+    ps.Reciprocal: lambda x: 1 / x,
+    ps.Sqr: lambda x: x * x,
+    ps.EQ: equal,
+    ps.NEQ: lambda a, b: ~equal(a, b),
+    ps.Invert: operator.invert,
+    ps.XOR: lambda a, b: ~equal(a, b),
+    ps.IsNan: lambda x: ~equal(x, x),
+    ps.IsInf: lambda x: equal(abs(x), math.inf),
+    ps.Switch: select,
+    ps.Sign: sign,
+    ps.Maximum: lambda *terms: reduce(partial(apply, "max"), terms),
+    ps.Minimum: lambda *terms: reduce(partial(apply, "min"), terms),
+    ps.Clip: clip,
+    ps.Ceil: lambda x: -apply("floor", -x),
+    ps.Trunc: _truncate,
+    ps.RoundHalfToEven: partial(apply, "rint"),
+    ps.RoundHalfAwayFromZero: lambda x: _truncate(x + 0.5 * sign(x)),
+    ps.Cast: lambda x: x,
+    ps.Identity: lambda x: x,
+    ps.Second: lambda like, x: x,
+    ps.Tan: lambda x: apply("sin", x) / apply("cos", x),
+    ps.Exp2: lambda x: apply("exp", x * math.log(2)),
+    ps.Log2: lambda x: apply("log", x) / math.log(2),
+    ps.Log10: lambda x: apply("log", x) / math.log(10),
+    ps.Sigmoid: partial(apply, "sigmoid"),
+    ps.Softplus: partial(apply, "softplus"),
 }
