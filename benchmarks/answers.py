@@ -19,10 +19,15 @@ from families import FAMILIES, log_evidences
 from timing import SEEDS, print_figures
 from versions import BASELINE, environment
 
-#: The peers take a hundred times as long as we do, so they get fewer seeds.
-PEER_SEEDS = SEEDS[:2]
-#: The other tools compile inside their first run, so a second is timed as well.
+#: These compile before their first run. The other tools compile in it, so a second is timed too.
 COMPILE_EARLY = ("nautilus", "pyABC, f_ES", "ours, opaque")
+
+
+def seeds_of(name):
+    """The peers take a hundred times as long as we do, and the slowest get only one."""
+    if name.startswith("ours"):
+        return SEEDS[:3] if "Simulator" in name else SEEDS
+    return SEEDS[:1] if name in COMPILE_EARLY else SEEDS[:2]
 
 
 def launch(name, family, seed, caches, n_runs, baseline):
@@ -46,7 +51,7 @@ def rows(name, family):
     ours, late = name.startswith("ours"), name not in COMPILE_EARLY
     labels = {False: name} | ({True: f"{BASELINE}, {name}"} if ours and late else {})
     with tempfile.TemporaryDirectory() as folder:
-        for seed in SEEDS if ours else PEER_SEEDS:
+        for seed in seeds_of(name):
             for baseline, label in labels.items():
                 caches = f"{folder}/{baseline}-{seed if ours else 0}"
                 if late and (ours or seed == 0):

@@ -33,7 +33,7 @@ def problems():
 def figures():
     found = defaultdict(list)
     for name, model in problems():
-        for seed in SEEDS[:3]:
+        for seed in SEEDS[:1]:
             start = time.perf_counter()
             idata = pf.sample(model=model, random_seed=seed, progressbar=False)
             found[f"{name}, s"].append(time.perf_counter() - start)

@@ -1,29 +1,8 @@
 """Model falsification inside PyMC: which models the data cannot reject, and what they predict."""
 
+from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from pymc_falsify.analysis import (
-    bands,
-    check_residuals,
-    compare,
-    compare_path,
-    compare_posteriors,
-    exceedance,
-    falsified_by,
-    kernel_regression,
-    plot_class_probabilities,
-    plot_emulator,
-    plot_fit,
-    plot_placement,
-    plot_progress,
-    plot_residual_checks,
-    plot_residuals,
-    plot_survivors,
-    predict,
-    prediction_bounds,
-    start_from,
-    survivors,
-)
 from pymc_falsify.errors.api import (
     autoregressive,
     combine_errors,
@@ -32,15 +11,6 @@ from pymc_falsify.errors.api import (
     shared,
 )
 from pymc_falsify.graph.stochastic import batched
-from pymc_falsify.inference import (
-    BestFit,
-    best_fit,
-    next_runs,
-    sample,
-    sample_classes,
-    sample_rejection,
-)
-from pymc_falsify.io import read_ground_motion
 from pymc_falsify.results import (
     Evidence,
     ModelFalsified,
@@ -60,16 +30,59 @@ from pymc_falsify.rules import (
     Residuals,
     Unfalsified,
 )
-from pymc_falsify.simulators.emulator import Emulator
-from pymc_falsify.simulators.external import External
-from pymc_falsify.simulators.features import peak_frequencies, power_spectrum
-from pymc_falsify.simulators.ode import ODE, Event, Signal
-from pymc_falsify.simulators.structures import frequency_response, modes, natural_frequencies
-from pymc_falsify.tables import falsify, faulty_sensors, leave_one_out, place_sensors
 from pymc_falsify.threads import use_cores
 
 if TYPE_CHECKING:
+    from pymc_falsify.analysis import (
+        check_residuals,
+        compare,
+        compare_path,
+        compare_posteriors,
+        exceedance,
+        falsified_by,
+        kernel_regression,
+        plot_class_probabilities,
+        plot_emulator,
+        plot_fit,
+        plot_placement,
+        plot_progress,
+        plot_residual_checks,
+        plot_residuals,
+        plot_survivors,
+        predict,
+        prediction_bounds,
+        start_from,
+        survivors,
+    )
+    from pymc_falsify.analysis.bands import bands
+    from pymc_falsify.inference import (
+        next_runs,
+        sample,
+        sample_classes,
+        sample_rejection,
+    )
+    from pymc_falsify.inference.best_fit import BestFit, best_fit
     from pymc_falsify.inference.pymc_kernel import SMC
+    from pymc_falsify.io import read_ground_motion
+    from pymc_falsify.simulators.emulator import Emulator
+    from pymc_falsify.simulators.external import External
+    from pymc_falsify.simulators.features import peak_frequencies, power_spectrum
+    from pymc_falsify.simulators.ode import ODE, Event, Signal
+    from pymc_falsify.simulators.structures import frequency_response, modes, natural_frequencies
+    from pymc_falsify.tables import falsify, faulty_sensors, leave_one_out, place_sensors
+
+#: The modules that load on first use, those that most programs need first.
+_DEFERRED = [
+    "simulators.ode",
+    "inference",
+    "simulators.external",
+    "simulators.emulator",
+    "tables",
+    "analysis",
+    "io",
+    "simulators.features",
+    "simulators.structures",
+]
 
 __all__ = [
     "NMSE",
@@ -140,9 +153,16 @@ __all__ = [
 
 
 def __getattr__(name: str) -> Any:
-    """Load `SMC` on first use, so that a change in PyMC's SMC kernels can break nothing else."""
-    if name != "SMC":
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    if name == "SMC":
+        return _pymc_kernel()
+    for path in _DEFERRED if name in __all__ else ():
+        if hasattr(module := import_module(f"{__name__}.{path}"), name):
+            return globals().setdefault(name, getattr(module, name))
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
+def _pymc_kernel() -> type:
+    """Loaded apart, so that a change in PyMC's SMC kernels can break nothing else."""
     try:
         from pymc_falsify.inference.pymc_kernel import SMC
     except ImportError as error:

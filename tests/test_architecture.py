@@ -1,6 +1,7 @@
 import ast
 import subprocess
 import sys
+from importlib import import_module
 
 import pytest
 from locations import ROOT
@@ -93,5 +94,14 @@ def test_only_compat_imports_private_names_of_pymc_and_pytensor():
 
 def test_importing_the_package_loads_nothing_heavy():
     heavy = {"numba", "matplotlib", "arviz", "dask", "scipy.stats"}
-    code = f"import sys, pymc_falsify; print(sorted({heavy} & set(sys.modules)))"
+    code = f"import sys; from pymc_falsify import *; print(sorted({heavy} & set(sys.modules)))"
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "[]"
+
+
+def test_each_deferred_name_is_the_one_that_type_checkers_see():
+    import pymc_falsify
+
+    declared = [name for name in imports(PACKAGE / "__init__.py") if name.startswith("pymc_")]
+    for module, _, name in (each.rpartition(".") for each in declared):
+        assert getattr(pymc_falsify, name) is getattr(import_module(module), name)
+    assert {each.rpartition(".")[2] for each in declared} == set(pymc_falsify.__all__)

@@ -121,7 +121,7 @@ def _extended(
         for index in np.flatnonzero(space.log_prior(points) > least):
             seen = np.vstack([images, points[new]])
             if (np.abs(seen[:, columns] - points[index, columns]) > scale).any(axis=1).all():
-                new.append(index)
+                new.append(int(index))
         # Products of inexact maps drift off the modes, so only true copies are multiplied further.
         if new:
             new = list(compress(new, evaluator.fits(points[None, new], seed).cost[0] < highest))

@@ -72,10 +72,12 @@ def test_pymcs_smc_also_counts_the_emulators_error():
 
 def test_next_runs_lead_to_the_exact_answer():
     parameters = pd.DataFrame(table(smooth, 5)[0])[["b", "a"]]
-    for _ in range(3):
+    for _ in range(5):
         idata, model = sampled(parameters, smooth(parameters["a"], parameters["b"]))
         runs = pf.next_runs(idata, 4, model)
         assert list(runs.columns) == ["b", "a"] and len(runs) == 4
+        if pf.evidence(idata).emulator_share < 0.002:
+            break
         parameters = pd.concat([parameters, runs], ignore_index=True)
     assert not parameters.duplicated().any()
     pd.testing.assert_frame_equal(runs, pf.next_runs(idata, 4, model))
