@@ -4,6 +4,7 @@ Compiled code finds its kernels through a named table, so that numba can cache i
 """
 
 import ctypes
+import traceback
 from collections.abc import Callable
 from functools import cache, partial
 from typing import Any
@@ -32,7 +33,12 @@ class _Table:
         llvm.add_symbol(self.name, ctypes.addressof(self._entries))
 
     def _compile(self, rung: int, *arguments: Any) -> float:
-        self._entries[rung] = kernel = self.solver.kernel(rung)
+        try:
+            self._entries[rung] = kernel = self.solver.kernel(rung)
+        except BaseException:
+            # ctypes would drop the error, and the outputs would be read without being written.
+            traceback.print_exc()
+            return -1
         return kernel(*arguments)
 
 

@@ -199,6 +199,8 @@ def descent(problem: Problem, ladder: tuple[Rung, ...], call: Any) -> Callable[.
                 continue
             numbers = accuracy, allowance, substeps, float(len(times)), float(left)
             left, tries = int(call(rung, arguments, numbers)), tries - 1
+            if left < 0:
+                raise RuntimeError("Compiling the ODE's kernel failed or was stopped: see above.")
             # A block takes as long as its hardest lane, so like goes with like. A particle's
             # sensitivities all write its values, so they keep their order.
             if not sensitivities and left > 1 and tries:

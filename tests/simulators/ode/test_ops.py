@@ -28,6 +28,7 @@ import pymc_falsify as pf
 from pymc_falsify.graph.batching import BatchFunction
 from pymc_falsify.simulators.ode import jit
 from pymc_falsify.simulators.ode.ops import Solve
+from pymc_falsify.simulators.ode.solver import Solver
 
 pytestmark = pytest.mark.filterwarnings("error")
 
@@ -181,3 +182,17 @@ def test_concurrent_processes_share_one_cache(tmp_path):
     ]
     assert {launch.communicate()[0].strip() for launch in launches} == {b"[0.36788] False"}
     assert len(list((tmp_path / "pymc_falsify").iterdir())) == 1
+
+
+@pytest.mark.slow
+def test_a_kernel_that_fails_to_compile_inside_numba_raises(monkeypatch, capsys):
+    def interrupted(solver, rung):
+        raise KeyboardInterrupt
+
+    rate, ode = pt.scalar(), pf.ODE(lambda t, y, p, u: [-p.k * y[0] ** 3], ["k"], [1.0])
+    solve = pytensor.function([rate], ode([1.0], k=rate), mode="NUMBA")
+    with monkeypatch.context() as patch, pytest.raises(RuntimeError, match="was stopped"):
+        patch.setattr(Solver, "kernel", interrupted)
+        solve(1.5)
+    assert "KeyboardInterrupt" in capsys.readouterr().err
+    np.testing.assert_allclose(solve(1.5), 0.5, rtol=1e-3)
