@@ -46,7 +46,7 @@ def test_the_archives_hold_what_users_need(sources):
 
 @pytest.mark.parametrize("python", PYTHONS)
 @pytest.mark.parametrize("kind", ["wheel", "sdist", "git"])
-def test_a_clean_install_runs_the_readmes_example(sources, kind, python, tmp_path):
+def test_a_clean_install_runs_the_readmes_examples(sources, kind, python, tmp_path):
     if not shutil.which(python) or subprocess.run([python, "-V"], cwd=ROOT).returncode:
         pytest.skip(f"{python} is not on the PATH")
     subprocess.run([python, "-m", "venv", tmp_path / "env"], check=True, cwd=ROOT)
@@ -54,9 +54,7 @@ def test_a_clean_install_runs_the_readmes_example(sources, kind, python, tmp_pat
     subprocess.run(
         [installed, "-m", "pip", "install", "-q", "--no-compile", sources[kind]], check=True
     )
-    (tmp_path / "first.py").write_text(
-        code_of(ROOT / "README.md", blocks=1) + CHECK, encoding="utf-8"
-    )
+    (tmp_path / "first.py").write_text(code_of(ROOT / "README.md") + CHECK, encoding="utf-8")
     # Nobody, not even root, can write below a file.
     environment = {"PATH": os.environ["PATH"], "HOME": str(tmp_path / "first.py" / "home")}
     before = set((tmp_path / "env").rglob("*"))
