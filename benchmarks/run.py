@@ -15,8 +15,8 @@ from versions import BASELINE, ROOT, measured
 
 SAVED = ROOT / "build" / "bench.json"
 MODULES = [
-    *("answers", "interfaces", "studies", "solver", "solver_peers", "solver_taylor", "gradient"),
-    *("chains", "rules", "errors", "table", "placement", "external", "store", "hard", "emulation"),
+    *("answers", "interfaces", "solver", "emulation", "studies", "chains", "rules", "solver_peers"),
+    *("gradient", "solver_taylor", "errors", "table", "placement", "external", "store", "hard"),
 ]
 #: For some modules, the function that also runs under the baseline version.
 UNDER_BOTH = {"interfaces": "figures", "solver": "own_figures"}
