@@ -8,6 +8,7 @@ import os
 import sqlite3
 import threading
 import time
+import weakref
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -44,6 +45,7 @@ class Database:
         self.path, self.kind = None if path is None else Path(path).expanduser().absolute(), kind
         # A forked child must neither use nor close its parent's connection, so each has its own.
         self._connections: dict[int, sqlite3.Connection] = {}
+        weakref.finalize(self, _close_own, self._connections)
         self._locks: dict[int, threading.RLock] = {}
         self._flushed = time.monotonic()
         if self.path is not None and (self.path.is_dir() or not self.path.parent.is_dir()):
@@ -87,8 +89,7 @@ class Database:
 
     def close(self) -> None:
         with self._lock():
-            if connection := self._connections.pop(os.getpid(), None):
-                connection.close()
+            _close_own(self._connections)
 
     def refusal[E: ValueError](self, reason: str, kind: type[E] = ValueError) -> E:  # type: ignore[assignment]
         return kind(
@@ -111,7 +112,7 @@ class Database:
                 raise self.refusal(f"it is not a {self.kind.name}", ForeignFile)
         wait = 0 if self.kind.exclusive else BUSY_SECONDS
         connection = sqlite3.connect(
-            self.path or "", wait, isolation_level=None, check_same_thread=False
+            self.path or "", timeout=wait, isolation_level=None, check_same_thread=False
         )
         try:
             if self.kind.exclusive:
@@ -157,6 +158,11 @@ class Database:
             f"Cannot write to {where}: {error}. What it held is kept. Make sure that the disk has "
             "room and that the folder can be written to, then call again."
         )
+
+
+def _close_own(connections: dict[int, sqlite3.Connection]) -> None:
+    if connection := connections.pop(os.getpid(), None):
+        connection.close()
 
 
 def _start_log(connection: sqlite3.Connection, wait: float) -> None:

@@ -54,19 +54,22 @@ def test_a_clean_install_runs_the_readmes_examples(sources, kind, python, tmp_pa
     subprocess.run(
         [installed, "-m", "pip", "install", "-q", "--no-compile", sources[kind]], check=True
     )
-    (tmp_path / "first.py").write_text(code_of(ROOT / "README.md") + CHECK, encoding="utf-8")
-    # Nobody, not even root, can write below a file.
-    environment = {"PATH": os.environ["PATH"], "HOME": str(tmp_path / "first.py" / "home")}
-    before = set((tmp_path / "env").rglob("*"))
-    done, without_extra = (
-        subprocess.run(
-            [installed, "-B", script], cwd=tmp_path, env=environment, capture_output=True, text=True
-        )
-        for script in ("first.py", ROOT / "examples" / "frame_opensees.py")
-    )
+    readme = ROOT / "README.md"
+    (tmp_path / "first.py").write_text(code_of(readme, blocks=1) + CHECK, encoding="utf-8")
+    (tmp_path / "all.py").write_text(code_of(readme), encoding="utf-8")
+
+    def run(script, home):
+        options = {"env": {"PATH": os.environ["PATH"], "HOME": str(home)}, "cwd": tmp_path}
+        return subprocess.run([installed, "-B", script], capture_output=True, text=True, **options)
+
+    # Nobody, not even root, can write below a file. PyMC's own samplers need a home to compile in.
+    no_home, before = tmp_path / "first.py" / "home", set((tmp_path / "env").rglob("*"))
+    done, whole = run("first.py", no_home), run("all.py", tmp_path)
+    without_extra = run(ROOT / "examples" / "frame_opensees.py", no_home)
     written = set((tmp_path / "env").rglob("*")) - before
     shutil.rmtree(tmp_path / "env")
     assert done.returncode == 0, done.stderr
+    assert whole.returncode == 0, whole.stderr
     assert "log_evidence" in done.stdout
     assert not written
     assert ".[examples]" in without_extra.stderr

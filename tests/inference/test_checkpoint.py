@@ -247,7 +247,8 @@ def test_a_second_run_on_one_path_is_refused_at_once(tmp_path):
     with checkpoint.Checkpoint(path, Target(switched(1.0)), {}, 0):
         with pytest.raises(ValueError, match="in use by another run"):
             run(switched(1.0), checkpoint=path)
-        code = "import sqlite3, sys; sqlite3.connect(sys.argv[1], 0).execute('PRAGMA user_version')"
+        code = "import sqlite3, sys; file = sqlite3.connect(sys.argv[1], timeout=0)"
+        code += "; file.execute('PRAGMA user_version')"
         other = subprocess.run([sys.executable, "-c", code, path], capture_output=True)
         assert b"locked" in other.stderr
     assert "posterior" in run(switched(1.0), checkpoint=path, **SMALL).children
