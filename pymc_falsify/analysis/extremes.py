@@ -28,6 +28,8 @@ TOLERANCE = 1e-3
 REACHES = (10.0, 300.0)
 #: A population's size for each dimension, its least size, and the share of moves to accept.
 POPULATION_PER_DIMENSION, LEAST_POPULATION, ACCEPTANCE = 8, 64, 0.3
+#: With fewer moves at each level, a population collapses on a long edge before it finds the corner.
+MOVES_PER_DIMENSION = 3
 #: Scores that are held at once.
 MAX_SCORES = 2**22
 
@@ -156,7 +158,7 @@ class _Search:
             better = np.tile(np.argsort(-scores)[:, : size // 2], 2)
             points, scores = points[rows, better], scores[rows, better]
             floor = scores.min(axis=1, keepdims=True)
-            for _ in range(dimension + 3):
+            for _ in range(MOVES_PER_DIMENSION * dimension):
                 one, other = (points[:, rng.permutation(size)] for _ in "12")
                 steps = scale[:, None, None] * rng.normal(size=(1, size, 1)) * (one - other)
                 proposed = points + steps
