@@ -353,6 +353,8 @@ class Tuning:
     least_unseen_weight: float = 100.0
     #: The prior bounds every weight of a falsifier, and finds any mode of large volume.
     least_prior_share: float = 0.02
+    #: So far below every seed's log prior, a draw could matter only by a fit that no search saw.
+    negligible_log_prior: float = 100.0
     #: A power of 1 would minimise the variance, were the weights not noisy.
     thinness_power: float = 0.7
     #: Weights for a fit are flattened, by steps, until they keep this share of the effective size.

@@ -48,6 +48,8 @@ class _Round:
 
     mixture: Mixture
     prior_share: float
+    #: Draws below this are not simulated. Heavy tails reach values that no solver can take.
+    least_log_prior: float
     n_drawn: int = 0
     n_unfinished: int = 0
     batches: list[Particles] = field(default_factory=list)
@@ -99,7 +101,8 @@ class _Round:
         from_prior = evaluator.rng.random(n) < self.prior_share
         if from_prior.any():
             points[from_prior] = evaluator.target.space.draw(int(from_prior.sum()), evaluator.rng)
-        particles = evaluator.run(points)
+        log_prior = evaluator.target.space.log_prior(points)
+        particles = evaluator.run(points, log_prior, log_prior > self.least_log_prior)
         places = np.flatnonzero(level.contains(particles))
         alive = particles[places]
         self.batches.append(alive)
@@ -233,7 +236,8 @@ def _fit(
     )
     # A target that fills much of the prior is best drawn from the prior itself.
     filled = float(np.exp(-max(information, 0)))
-    return _Round(mixture, 1.0 if filled > 0.5 else max(filled, TUNING.least_prior_share))
+    prior_share = 1.0 if filled > 0.5 else max(filled, TUNING.least_prior_share)
+    return _Round(mixture, prior_share, seeds.log_prior.min() - TUNING.negligible_log_prior)
 
 
 def _flattened(log_factors: Array, weights: Array | float = 1.0) -> Array:
