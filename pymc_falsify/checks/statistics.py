@@ -4,6 +4,7 @@ Time, or the order of the sensors, runs down the rows. Each column is tested, an
 columns together.
 """
 
+import math
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
@@ -11,6 +12,7 @@ from typing import Any
 import numpy as np
 
 from pymc_falsify.checks.fitted import Fit
+from pymc_falsify.checks.tails import chi_square_tails
 from pymc_falsify.graph.contracts import Array
 
 #: The chance that a right model fails any test of any term.
@@ -88,20 +90,18 @@ class Tests:
         return _normal_test(sums, variance)[0], SUGGESTIONS["bias"]
 
     def scale(self) -> Outcome:
-        from scipy.special import chdtr, chdtrc
-
         squares, freedom = _with_total(self._squares), _with_total(self._freedom.sum(axis=0))
         squares, freedom = squares[freedom > 0.5], freedom[freedom > 0.5]
-        large, small = _any(chdtrc(freedom, squares)), _any(chdtr(freedom, squares))
+        small, large = map(_any, chi_square_tails(freedom, squares))
         if self._fit.bounded:
             return large, SUGGESTIONS["scale"]
         return 2 * min(large, small), SUGGESTIONS["scale" if large < small else "small"]
 
     def outlier(self) -> Outcome:
-        from scipy.special import stdtr
-
         p_value, worst = _normal_test(self._residuals, self._freedom)
         if not self._fit.size_is_stated:
+            from scipy.special import stdtr
+
             # An outlier inflates a fitted sigma, so each is judged against all the others.
             usable = self._freedom > LEAST_FREEDOM
             others = self._freedom.sum() - 1
@@ -128,8 +128,6 @@ class Tests:
 
     def input(self) -> Outcome:
         """A regression of each column on the input's recent values, and on its square."""
-        from scipy.special import chdtrc
-
         assert self._fit.signal is not None
         signal = self._fit.signal - self._fit.signal.mean(axis=0)
         lags = [lag for lag in INPUT_LAGS if lag <= len(signal) // 10]
@@ -143,7 +141,8 @@ class Tests:
             variances, axes = np.linalg.eigh(own.T @ own - fitted.T @ fitted)
             sums = self._residuals[:, column] @ own @ axes / unit
             if (usable := variances > 1e-6).any():
-                tails.append(chdtrc(usable.sum(), (sums[usable] ** 2 / variances[usable]).sum()))
+                squares = (sums[usable] ** 2 / variances[usable]).sum()
+                tails.append(chi_square_tails(usable.sum(), squares)[1])
         return _any(np.array(tails)), SUGGESTIONS["input"]
 
 
@@ -161,8 +160,7 @@ def _any(p_values: Array) -> float:
 
 def _normal_test(values: Array, variance: Array) -> tuple[float, int]:
     """The p-value of the most extreme of these normal values of mean 0, and its flat index."""
-    from scipy.special import ndtr
-
     usable = variance > LEAST_FREEDOM
     sizes = np.where(usable, np.abs(values) / np.sqrt(variance.clip(LEAST_FREEDOM)), 0)
-    return _any(2 * ndtr(-sizes[usable])), int(sizes.argmax())
+    p_value = usable.sum() * math.erfc(sizes.max() / math.sqrt(2)) if usable.any() else 1.0
+    return min(1.0, p_value), int(sizes.argmax())
