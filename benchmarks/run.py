@@ -1,4 +1,4 @@
-"""Every benchmark in one run: `make bench`. It takes under an hour.
+"""Every benchmark in one run: `make bench`. It takes about an hour.
 
 python benchmarks/run.py [MODULE ...]
 

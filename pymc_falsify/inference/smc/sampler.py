@@ -45,12 +45,12 @@ def temper(
     target, rng = evaluator.target, evaluator.rng
     level, visited, mover, thorough = final.at_prior(), prior, Mover(), False
     levels = [Population(level, prior, 0.0, evaluator.n_simulations)]
-    # The more descents have reached the best fit, the fewer particles need look for another.
-    least = TUNING.least_particles_per_dimension * max(
-        target.space.dimension, TUNING.few_dimensions
-    )
-    halvings = modes.n_reaching / TUNING.hits_per_halving
-    n = min(size, max(int(size * 0.5**halvings), min(least, size // 2)))
+    # The more descents have reached the best fit, the fewer particles need look for another. Under
+    # noise they are all needed, since weights then teach the last proposal little.
+    halvings = 0 if target.is_stochastic else modes.n_reaching / TUNING.hits_per_halving
+    dimension = max(target.space.dimension, TUNING.few_dimensions)
+    fewest = min(TUNING.least_particles_per_dimension * dimension, size // 2)
+    n = max(int(size * 0.5**halvings), fewest)
     while not is_final(level) and not _has_stalled(evaluator, levels):
         new = next_level(target, level, final, visited) or level
         log_weights = new.log_ratio(level, visited)
