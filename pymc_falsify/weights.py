@@ -14,7 +14,8 @@ def log_sum(log_values: Array, axis: int = 0) -> Array:
     """log Σ exp, without the second that importing SciPy's takes."""
     peak = log_values.max(axis=axis, keepdims=True, initial=np.finfo(float).min)
     with np.errstate(divide="ignore", over="ignore"):
-        return np.log(np.exp(log_values - peak).sum(axis=axis)) + peak.squeeze(axis)
+        shares = log_values - peak
+        return np.log(np.exp(shares, out=shares).sum(axis=axis)) + peak.squeeze(axis)
 
 
 def effective_size(log_weights: Array) -> float:

@@ -11,6 +11,7 @@ from pytensor.graph.traversal import ancestors, applys_between
 
 from pymc_falsify.errors.api import located
 from pymc_falsify.graph.batching import evaluate
+from pymc_falsify.graph.building import quick_building
 from pymc_falsify.graph.contracts import Array, ForwardOp
 from pymc_falsify.graph.draws import evaluate_draws, is_stochastic, model_terms
 from pymc_falsify.graph.inputs import is_data
@@ -87,16 +88,21 @@ def n_models(n_measurements: int, n_parameters: int) -> int:
     return max(min(N_MODELS, MAX_ELEMENTS // n_measurements), n_parameters + SPARE_MODELS)
 
 
-def model_fits(model: pm.Model, values: Mapping[str, Array], accuracy: float) -> dict[str, Fit]:
-    """For each term, or likelihood with a location, from these draws of the free variables."""
+@quick_building()
+def _terms(model: pm.Model) -> dict[str, Any]:
     terms: dict[str, Any] = {
         name: (t.rule, t.prediction, t.observed) for name, t in model_terms(model).items()
     }
     for variable in model.observed_RVs:
         if found := located(variable, model.rvs_to_values[variable]):
             terms[variable.name] = (Likelihood(found[0]), *found[1:])
+    return terms
+
+
+def model_fits(model: pm.Model, values: Mapping[str, Array], accuracy: float) -> dict[str, Fit]:
+    """For each term, or likelihood with a location, from these draws of the free variables."""
     fits = {}
-    for name, (rule, prediction, observed) in terms.items():
+    for name, (rule, prediction, observed) in _terms(model).items():
         if is_stochastic(prediction) or not is_data(observed):
             continue
         if fit := _fit(model, rule, prediction, evaluate(observed)[0], values, accuracy):
@@ -117,7 +123,8 @@ def _fit(
     n_draws = len(next(iter(values.values())))
     rows = np.unique(np.linspace(0, n_draws - 1, n_models(observed.size, n_parameters)).astype(int))
     free = not is_data(*rule.inputs)
-    graphs = [pt.broadcast_to(prediction, observed.shape)]
+    shaped = prediction.type.shape == observed.shape
+    graphs = [prediction if shaped else pt.broadcast_to(prediction, observed.shape)]
     if free:
         graphs += [rule.log_term(graphs[0], pt.constant(observed)).sum(), *rule.inputs]
     few = {name: array[rows] for name, array in values.items()}

@@ -5,6 +5,7 @@ enough to hide the interpreter, so the vectorised graph is run node by node with
 in blocks that stay in cache and are spread over threads.
 """
 
+import math
 from collections.abc import Callable, Sequence
 from functools import reduce
 from typing import Any
@@ -13,15 +14,16 @@ import numpy as np
 import pytensor.scalar as ps
 import pytensor.tensor as pt
 from pytensor.compile.builders import OpFromGraph
-from pytensor.graph.basic import Apply, Constant, Variable
+from pytensor.graph.basic import Apply, Constant, Variable, clone_get_equiv
 from pytensor.graph.fg import FunctionGraph
-from pytensor.graph.replace import graph_replace, vectorize_graph
+from pytensor.graph.replace import vectorize_graph
 from pytensor.graph.rewriting.basic import MergeOptimizer, dfs_rewriter, node_rewriter
 from pytensor.graph.rewriting.utils import rewrite_graph
 from pytensor.graph.traversal import graph_inputs
 from pytensor.tensor.basic import ScalarFromTensor
 from pytensor.tensor.blockwise import Blockwise
 from pytensor.tensor.elemwise import Elemwise
+from pytensor.tensor.math import Dot
 from pytensor.tensor.random.op import RandomVariable
 from pytensor.tensor.random.type import RandomGeneratorType
 from pytensor.tensor.sort import SortOp
@@ -29,6 +31,7 @@ from pytensor.tensor.special import LogSoftmax, Softmax
 from pytensor.tensor.variable import TensorVariable
 
 from pymc_falsify._compat import inline_ofg_node, local_check_parameter_to_ninf_switch
+from pymc_falsify.graph.building import quick_building
 from pymc_falsify.graph.contracts import Array, ForwardOp, TermMarker
 from pymc_falsify.graph.named_axes import lowered, plain, stand_in
 from pymc_falsify.threads import thread_map
@@ -66,6 +69,7 @@ class BatchFunction:
     variables are drawn afresh for each model.
     """
 
+    @quick_building()
     def __init__(
         self,
         inputs: Sequence[TensorVariable],
@@ -120,7 +124,7 @@ class BatchFunction:
     def __call__(self, *arrays: Any) -> list[Array]:
         batched, shared = arrays[: self._n_batched], arrays[self._n_batched :]
         n_models = len(batched[0])
-        width = max(self._width, *(int(np.prod(np.shape(array)[1:])) for array in batched))
+        width = max(self._width, *(math.prod(np.shape(array)[1:]) for array in batched))
         rows = max(1, BLOCK_ELEMENTS // width)
         if self._simulates:
             rows = int(np.clip(rows - rows % 32, MIN_SIMULATED_ROWS, MAX_SIMULATED_ROWS))
@@ -189,7 +193,7 @@ def _vectorized(
     outputs: Sequence[TensorVariable],
     shared: Sequence[TensorVariable],
 ) -> FunctionGraph:
-    graph = _function_graph([*inputs, *shared], outputs)
+    graph = _private_copy([*inputs, *shared], outputs)
     dfs_rewriter(_unwrap, ignore_newtrees=False).rewrite(graph)
     # Before vectorising: afterwards the check would reduce over the whole batch.
     dfs_rewriter(local_check_parameter_to_ninf_switch, _drop_scalar_broadcast).rewrite(graph)
@@ -201,7 +205,7 @@ def _vectorized(
         # A shape taken from a batched value cannot size anything. Most reduce to constants.
         rewrite_graph(graph, include=("ShapeOpt", "canonicalize"))
         graph = _with_batch_axis(graph, len(inputs), len(shared))
-    if any(isinstance(node.op, Blockwise) for node in graph.apply_nodes):
+    if any(isinstance(n.op, Blockwise) and not _is_product(n) for n in graph.apply_nodes):
         # Turns loops over the batch into single calls where PyTensor knows how. The
         # excluded rewrites look for a C BLAS, and warn if there is none.
         rewrite_graph(
@@ -237,20 +241,20 @@ def _draw_per_model(graph: FunctionGraph) -> None:
             graph.change_node_input(node, 2, tied, import_missing=True)
 
 
+def _private_copy(inputs: list[Variable], outputs: Sequence[Variable]) -> FunctionGraph:
+    """Of the graph between `inputs` and `outputs`."""
+    pairs = [stand_in(variable) for variable in inputs]
+    memo: Any = {variable: new for variable, (_, new) in zip(inputs, pairs, strict=True)}
+    copies = clone_get_equiv(inputs, outputs, copy_inputs=False, copy_orphans=False, memo=memo)
+    return _function_graph([root for root, _ in pairs], lowered([copies[v] for v in outputs]))
+
+
 def _function_graph(inputs: list[Variable], outputs: Sequence[Variable]) -> FunctionGraph:
-    """A private copy of the graph between `inputs` and `outputs`."""
-    data = [
-        variable
-        for variable in graph_inputs(outputs, blockers=inputs)
-        if variable not in inputs and not isinstance(variable, Constant)
-    ]
+    """With any `pm.Data` as further inputs. It takes over the nodes."""
+    data = [v for v in graph_inputs(outputs) if v not in inputs and not isinstance(v, Constant)]
     if missing := [variable for variable in data if not hasattr(variable, "get_value")]:
         raise ValueError(f"The expression depends on {missing}, for which there are no values.")
-    pairs = [stand_in(variable) for variable in inputs]
-    memo = {variable: new for variable, (_, new) in zip(inputs, pairs, strict=True)}
-    replaced = lowered(graph_replace(list(outputs), memo, strict=False))
-    roots = [*(root for root, _ in pairs), *data]
-    return FunctionGraph(roots, replaced, clone=True, copy_inputs=False)
+    return FunctionGraph([*inputs, *data], outputs, clone=False)
 
 
 def _may_lose_precision(node: Apply) -> bool:
@@ -271,7 +275,7 @@ def _is_thread_safe(node: Apply) -> bool:
 
 
 def _static_width(variable: Variable) -> int:
-    return int(np.prod([length or 1 for length in getattr(variable.type, "shape", ())]))
+    return math.prod(length or 1 for length in getattr(variable.type, "shape", ()))
 
 
 def _step(node: Apply) -> Step:
@@ -281,6 +285,8 @@ def _step(node: Apply) -> Step:
         return lambda *inputs: (np.asarray(function(*inputs), dtype=dtype),)
     if isinstance(getattr(op, "core_op", None), SortOp) and len(op.inputs_sig[0]) == 1:
         return lambda values: (np.sort(values),)  # of a vector, which PyTensor does row by row
+    if _is_product(node):
+        return lambda left, right: (_product(left, right),)
     op.prepare_node(node, None, None, "py")
 
     def perform(*inputs: Any) -> list[Any]:
@@ -289,6 +295,18 @@ def _step(node: Apply) -> Step:
         return [cell[0] for cell in storage]
 
     return perform
+
+
+def _is_product(node: Apply) -> bool:
+    return isinstance(getattr(node.op, "core_op", None), Dot)
+
+
+def _product(left: Array, right: Array) -> Array:
+    """Where one matrix meets a stack, by one call of BLAS, and not by one for each model."""
+    if set(right.shape[:-2]) == {1}:
+        rows = left.reshape(math.prod(left.shape[:-1]), left.shape[-1])
+        return (rows @ right.reshape(right.shape[-2:])).reshape(*left.shape[:-1], right.shape[-1])
+    return _product(right.mT, left.mT).mT if set(left.shape[:-2]) == {1} else left @ right
 
 
 def _elementwise(node: Apply) -> Callable[..., Any] | None:

@@ -61,8 +61,8 @@ def evaluate_draws(
     statuses = [node.outputs[1] for node in forward]
     function = BatchFunction([pt.dscalar(), *inputs.values()], outputs + statuses)
     given = [np.zeros(len(next(iter(values.values())))), *(values[v.name] for v in variables)]
-    random = any(isinstance(node.op, MeasurableOp) for node in applys_between([], outputs))
-    if len(given[0]) > 1 and not random and {node.op.costly for node in forward} == {False}:
+    cheap = {node.op.costly for node in forward} == {False}
+    if len(given[0]) > 1 and cheap and not has_random_node(outputs):
         # A resampled posterior holds many copies, which need only one simulation.
         first, places = first_appearances(np.column_stack([a.reshape(len(a), -1) for a in given]))
         arrays = [array[places] for array in function(*(array[first] for array in given))]
@@ -75,6 +75,10 @@ def evaluate_draws(
                 f"{node.op.explain_unfinished()}"
             )
     return arrays[: len(outputs)]
+
+
+def has_random_node(graphs: Sequence[TensorVariable]) -> bool:
+    return any(isinstance(node.op, MeasurableOp) for node in applys_between([], graphs))
 
 
 def is_stochastic(expression: TensorVariable) -> bool:
@@ -109,22 +113,31 @@ def by_draw(posterior: xr.Dataset) -> dict[str, Array]:
 
 
 def separate_logps(
-    model: pm.Model, to_values: Mapping[Variable, Variable], transforms: Mapping[Variable, Any]
+    variables: Sequence[TensorVariable],
+    to_values: Mapping[Variable, Variable],
+    transforms: Mapping[Variable, Any],
 ) -> list[TensorVariable] | None:
-    """The observed variables' log densities, unless they need PyMC's joint one, which is slow."""
-    if not all(isinstance(rv.owner.op, RandomVariable | TermVariable) for rv in model.observed_RVs):
-        return None
-    logps = [pm.logp(rv, to_values[rv], warn_rvs=False) for rv in model.observed_RVs]
+    """The variables' log densities, unless they need PyMC's joint one, which is slow to derive."""
+    logps = []
+    for rv in variables:
+        value, transform = to_values[rv], transforms.get(rv)
+        elementwise = transform is None or getattr(transform, "name", "") in ("log", "logodds")
+        if not (elementwise and isinstance(rv.owner.op, RandomVariable | TermVariable)):
+            return None
+        if transform is None:
+            logps.append(pm.logp(rv, value, warn_rvs=False))
+        else:
+            logp = pm.logp(rv, transform.backward(value, *rv.owner.inputs), warn_rvs=False)
+            logps.append(logp.sum() + transform.log_jac_det(value, *rv.owner.inputs).sum())
     logps = replace_rvs_by_values(logps, rvs_to_values=to_values, rvs_to_transforms=transforms)
     # Only the joint density tells a simulator's draws from those of a stray random variable.
-    random = any(isinstance(node.op, MeasurableOp) for node in applys_between([], logps))
-    return None if random else logps
+    return None if has_random_node(logps) else logps
 
 
 def model_terms(model: pm.Model) -> dict[str, Term]:
     """The model's falsifiers and `Likelihood`s by name, as graphs that `evaluate_draws` takes."""
     to_values = model.rvs_to_values | {rv: rv.type(rv.name) for rv in model.free_RVs}
-    if (graphs := separate_logps(model, to_values, {})) is None:
+    if (graphs := separate_logps(model.observed_RVs, to_values, {})) is None:
         logps = conditional_logp(to_values)
         graphs = [logps[to_values[rv]] for rv in model.observed_RVs]
     graphs += replace_rvs_by_values(model.potentials, rvs_to_values=to_values)

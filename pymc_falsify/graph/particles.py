@@ -1,7 +1,7 @@
 """Evaluated points."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 from typing import Any, Self
 
 import numpy as np
@@ -24,15 +24,15 @@ class Particles:
         return len(self.points)
 
     def __getitem__(self, rows: Any) -> Self:
-        return type(self)(*(getattr(self, field.name)[rows] for field in fields(self)))
+        return type(self)(*(array[rows] for array in vars(self).values()))
 
     def __setitem__(self, rows: Any, other: Self) -> None:
-        for field in fields(self):
-            getattr(self, field.name)[rows] = getattr(other, field.name)
+        for name, array in vars(self).items():
+            array[rows] = getattr(other, name)
 
     @classmethod
     def join(cls, parts: Sequence[Self]) -> Self:
-        return cls(*(np.concatenate([getattr(p, f.name) for p in parts]) for f in fields(cls)))
+        return cls(*(np.concatenate([getattr(p, name) for p in parts]) for name in vars(parts[0])))
 
     def copy(self) -> Self:
         return self.join([self])

@@ -25,6 +25,7 @@ from pytensor.tensor.variable import TensorVariable
 
 from pymc_falsify._compat import FlatRV, HalfFlatRV, SimulatorRV, replace_rvs_by_values
 from pymc_falsify.graph.batching import BatchFunction, evaluate
+from pymc_falsify.graph.building import quick_building
 from pymc_falsify.graph.contracts import Array
 from pymc_falsify.graph.draws import evaluate_draws, separate_logps
 from pymc_falsify.graph.inputs import is_data, known_shape
@@ -61,10 +62,6 @@ class Space:
         self._named_axes = {old: new for old, (_, new) in pairs.items() if has_named_axes(old)}
         self.values = [root if has_named_axes(old) else old for old, (root, _) in pairs.items()]
 
-        separate = separate_logps(model, self._to_values, self._transforms)
-        self.observed_logps = (
-            self._joint_logps[len(self.variables) :] if separate is None else self._plain(separate)
-        )
         self._discrete = [not rv.dtype.startswith("float") for rv in self.variables]
         self._uniform = self._uniform_priors()
         self._drawer = self._uniform or Drawer(self._random_values())
@@ -140,19 +137,24 @@ class Space:
         drawer = UniformDrawer(ends[::2], ends[1::2], shapes)
         return drawer if np.less(*drawer.bounds).all() else None
 
-    @cached_property
-    def _joint_logps(self) -> list[TensorVariable]:
-        """Of the free variables, then of the observed ones."""
-        logps = transformed_conditional_logp(
-            self.variables + self.model.observed_RVs,
-            rvs_to_values=self._to_values,
-            rvs_to_transforms=self._transforms,
-        )
-        return self._plain(logps)
+    def logps(self, variables: list[TensorVariable]) -> list[TensorVariable]:
+        """The log densities of these free or observed variables, over `self.values`."""
+        if (separate := separate_logps(variables, self._to_values, self._transforms)) is None:
+            return [self._joint_logps[rv] for rv in variables]
+        return self._plain(separate)
 
     @cached_property
+    def _joint_logps(self) -> dict[TensorVariable, TensorVariable]:
+        variables = self.variables + self.model.observed_RVs
+        logps = transformed_conditional_logp(
+            variables, rvs_to_values=self._to_values, rvs_to_transforms=self._transforms
+        )
+        return dict(zip(variables, self._plain(logps), strict=True))
+
+    @cached_property
+    @quick_building()
     def _log_priors(self) -> list[BatchFunction]:
-        priors = [logp.sum() for logp in self._joint_logps[: len(self.variables)]]
+        priors = [logp.sum() for logp in self.logps(self.variables)]
         for index, rv in enumerate(self.variables):
             if self._is_dirichlet(rv):
                 (shapes,) = self.in_values([rv.owner.inputs[2]])

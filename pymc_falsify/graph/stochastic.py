@@ -1,6 +1,7 @@
 """Stochastic `pm.Simulator`s over a population."""
 
 from collections.abc import Callable
+from itertools import repeat
 from typing import Any
 
 import numpy as np
@@ -50,8 +51,7 @@ class Simulate(Op):
                 _without_padding(parameter, core)
                 for parameter, core in zip(parameters, self.simulator.ndims_params, strict=True)
             ]
-            rows = [fn(rng, *(column[i] for column in columns), size) for i in range(n)]
-            draws = np.array(rows, dtype=float)
+            draws = np.array(list(map(fn, repeat(rng, n), *columns, repeat(size))), dtype=float)
         expected = (n, *(size or ()))
         if size is not None and self.simulator.ndim_supp == 0 and draws.size == np.prod(expected):
             draws = draws.reshape(expected)

@@ -25,9 +25,10 @@ from pytensor.tensor.variable import TensorVariable
 from pymc_falsify import results
 from pymc_falsify._compat import SimulatorRV, simulator_functions
 from pymc_falsify.graph.batching import BatchFunction, evaluate
+from pymc_falsify.graph.building import quick_building
 from pymc_falsify.graph.contracts import Array, ForwardOp, Status, Term, TermMarker
 from pymc_falsify.graph.cost import Cost
-from pymc_falsify.graph.draws import distinct_names
+from pymc_falsify.graph.draws import distinct_names, has_random_node
 from pymc_falsify.graph.particles import Particles
 from pymc_falsify.graph.space import Space
 from pymc_falsify.graph.stand_ins import stand_in
@@ -42,6 +43,7 @@ class Target:
     else in the model's data log density is weight.
     """
 
+    @quick_building()
     def __init__(self, model: pm.Model) -> None:
         self.space = Space(model)
         self._accuracy = pt.dscalar("accuracy")
@@ -131,6 +133,7 @@ class Target:
         return np.random.default_rng(seed) if self.is_stochastic else None
 
     @cached_property
+    @quick_building()
     def cost(self) -> Cost:
         """What an optimiser descends. A term with fixed errors enters by its residuals."""
         residuals, log_weights, predictions = [], [], list(self._located)
@@ -209,22 +212,24 @@ def _with_located_parameters(space: Space) -> tuple[list[TensorVariable], list[T
     A prediction has a value for each datum, or combines several free scalars. PyMC's joint density
     would rewrite it away, so those densities are made directly.
     """
-    logps, located = list(space.observed_logps), []
-    for index, rv in enumerate(space.model.observed_RVs):
+    logps, located = {}, []
+    for rv in space.model.observed_RVs:
         op = rv.owner.op
         if isinstance(op, RandomVariable) and not isinstance(op, SimulatorRV):
-            parameters = op.dist_params(rv.owner)
             logp = pm.logp(rv, space.model.rvs_to_values[rv], warn_rvs=False)
-            logps[index], *parameters = space.in_values([logp, *parameters])
-            shape = rv.type.broadcastable
-            own = [
+            logp, *parameters = space.in_values([logp, *op.dist_params(rv.owner)])
+            if has_random_node([logp]):
+                continue  # The joint density names the stray variable.
+            logps[rv], shape = logp, rv.type.broadcastable
+            located += [
                 p
                 for p in parameters
                 if (p.type.broadcastable == shape and not all(shape))
                 or (len(space.columns_of([p])) > 1 and p.ndim == rv.ndim)
             ]
-            located += own
-    return logps, located
+    others = [rv for rv in space.model.observed_RVs if rv not in logps]
+    logps.update(zip(others, space.logps(others), strict=True))
+    return [logps[rv] for rv in space.model.observed_RVs], located
 
 
 def _with_emulator_error(piece: TensorVariable) -> TensorVariable:

@@ -137,15 +137,8 @@ def _run_emulated(
 def _result(
     settings: options.Settings, evaluator: Evaluator, history: History, outcome: Outcome
 ) -> xr.DataTree:
-    assert outcome.estimate is not None
-    sizes = settings.chains, settings.draws, evaluator.n_simulations
-    draws, stats = outcome.estimate.chains(*sizes, evaluator.rng)
-    history.on_level(draws.points)
-    groups = report.posterior_groups(
-        evaluator.target, draws.points, settings.chains, evaluator.accuracy
-    )
-    record = driver.record(evaluator, history, "survives", outcome)
-    report.check_residuals(record, evaluator.target, draws.points, evaluator.accuracy)
+    points, stats, record = driver.conclude(settings, evaluator, history, outcome)
+    groups = report.posterior_groups(evaluator.target, points, settings.chains, evaluator.accuracy)
     return results.build(record, stats, groups)
 
 

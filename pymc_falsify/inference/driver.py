@@ -11,6 +11,7 @@ from threadpoolctl import ThreadpoolController
 
 from pymc_falsify import results
 from pymc_falsify.graph.batching import evaluate
+from pymc_falsify.graph.contracts import Array
 from pymc_falsify.graph.draws import labelled
 from pymc_falsify.inference import report
 from pymc_falsify.inference.emulation.share import with_tables_share
@@ -58,6 +59,19 @@ def drive(evaluator: Evaluator, settings: Settings, history: History) -> Outcome
             outcome = with_tables_share(outcome, evaluator, settings)
     require_survivors(evaluator, history, outcome)
     return outcome
+
+
+def conclude(
+    settings: Settings, evaluator: Evaluator, history: History, outcome: Outcome
+) -> tuple[Array, list[results.ChainStats], results.Record]:
+    """The points of the draws, chain after chain, with the chains' figures and the run's record."""
+    assert outcome.estimate is not None
+    sizes = settings.chains, settings.draws, evaluator.n_simulations
+    draws, stats = outcome.estimate.chains(*sizes, evaluator.rng)
+    history.on_level(draws.points)
+    found = record(evaluator, history, "survives", outcome)
+    report.check_residuals(found, evaluator.target, draws.points, evaluator.accuracy)
+    return draws.points, stats, found
 
 
 def require_survivors(evaluator: Evaluator, history: History, outcome: Outcome) -> None:

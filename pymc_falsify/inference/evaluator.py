@@ -90,8 +90,10 @@ class Evaluator:
         allowed = allowed.reshape(points.shape[:2])
 
         def evaluate(batch: Array) -> Sequence[Array]:
-            def compute() -> Fit:
-                return target.cost(batch, self.accuracy, target.stream(seed))
+            def compute() -> Sequence[Array]:
+                # The slopes of a sum of squares are its features.
+                fit = target.cost(batch, self.accuracy, target.stream(seed))
+                return fit[:2] if target.cost.is_least_squares else fit
 
             # The first evaluation also tells the cost the lengths of its records.
             settings = (self.accuracy, seed, "cost") if target.cost.is_measured else None
@@ -106,7 +108,7 @@ class Evaluator:
         else:
             flat = evaluate(points.reshape(-1, points.shape[2]))
             cost, *others = (part.reshape(allowed.shape + part.shape[1:]) for part in flat)
-        return Fit(np.where(allowed, cost, np.inf), *others)
+        return Fit(np.where(allowed, cost, np.inf), others[0], others[-1])
 
     def new_seed(self) -> int:
         return int(self.rng.integers(2**63))

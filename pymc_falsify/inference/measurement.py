@@ -24,9 +24,9 @@ def measure(
     size, replicated = 2 * settings.particles, None
     for attempt in range(TUNING.replicate_attempts):
         # Replicates are well mixed already, so adapting further to them gains little.
-        rounds = 1 if replicated else TUNING.max_rounds
+        adapt = replicated is None
         sample = reweight(
-            evaluator, level, seeds, modes, settings.wanted, size, log_evidence, rounds
+            evaluator, level, seeds, modes, settings.wanted, size, log_evidence, adapt
         )
         if sample.is_sound:
             return sample.estimate, sample.examples

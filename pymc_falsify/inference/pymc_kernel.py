@@ -16,7 +16,7 @@ from pymc_falsify.graph.draws import evaluate_draws, transformed_draws
 from pymc_falsify.graph.target import Target
 from pymc_falsify.inference import driver, options
 from pymc_falsify.inference.pipeline import History
-from pymc_falsify.inference.report import check_residuals, mark_posterior
+from pymc_falsify.inference.report import mark_posterior
 
 
 class SMC(SMC_KERNEL):
@@ -55,13 +55,11 @@ class SMC(SMC_KERNEL):
         evaluator = options.make_evaluator(target, random_seed, max_simulations, unsolved)
         with one_call(target.identity):
             outcome = driver.drive(evaluator, settings, history)
-            assert outcome.estimate is not None
-            sizes = chains, settings.draws, evaluator.n_simulations
-            sample, self._stats = outcome.estimate.chains(*sizes, evaluator.rng)
-            mark_posterior(target, sample.points, evaluator.accuracy)
-            self._record = driver.record(evaluator, history, "survives", outcome)
-            check_residuals(self._record, target, sample.points, evaluator.accuracy)
-            values = target.space.named(sample.points)
+            points, self._stats, self._record = driver.conclude(
+                settings, evaluator, history, outcome
+            )
+            mark_posterior(target, points, evaluator.accuracy)
+            values = target.space.named(points)
             _prepare_deterministics(model, values)
         # PyMC reads the draws as its own transformed values, side by side.
         self.draws, self.variables = draws, model.value_vars

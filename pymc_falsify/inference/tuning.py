@@ -142,8 +142,10 @@ class Tuning:
     max_opaque_setbacks: int = 6
     least_opaque_progress: float = 0.005
     #: The usual safeguards of a backtracking line search.
-    backtracks: int = 6
+    line_trials: int = 6
     backtrack_factors: tuple[float, float] = (0.1, 0.5)
+    #: A step is lengthened if it promises to be at least so many times too short, and by at most.
+    lengthening: tuple[float, float] = (2.0, 4.0)
     #: From just above a printed result's rounding, up to `probe_length`.
     opaque_probe_lengths: tuple[float, float] = (1e-6, 1e-4)
     #: Probes for a gradient, and for a curvature, in units of the posterior's own width.
@@ -166,6 +168,22 @@ class Tuning:
     #: They start near their optima, so a few steps do. Together they cost about three batches.
     n_perturbed: int = 100
     perturbed_iterations: int = 3
+    #: In nats. A seed needs no more accuracy, and under a linear model one step reaches it.
+    perturbed_tolerance: float = 0.5
+
+    # Fits across a sheet.
+    #: After each pilot, and at about its cost.
+    n_profiled: int = 200
+    #: They start so many times as far from the centre as the pilot's draws lie.
+    profile_stretch: tuple[float, float] = (1.2, 2.2)
+    #: In the sheet's standard deviations: the probe, and a step after which one fit is done.
+    profile_probe: float = 0.05
+    settled_profile: float = 1.0
+    profile_iterations: int = 4
+    #: Fits that miss by more, relative to the sample's range, would only distort the polynomial.
+    profile_slack: float = 0.5
+    #: Their weight in a proposal's fit, beside 1 for the sample.
+    guide_share: float = 0.15
 
     # The closest model.
     #: The closest model may lie beyond any of the best few least-squares optima.
@@ -330,6 +348,8 @@ class Tuning:
     least_efficiency: float = 0.03
     #: Pilots only teach the next fit. They stop once they cost as much as the sample itself would.
     max_pilots: int = 6
+    #: Fewer effective draws of a stochastic simulator show less than its seeds do.
+    teaching_size: int = 100
     #: A pilot draws this share of the wanted size, within the usual limits on a batch.
     pilot_share: float = 0.5
     #: After the first pilots, a thorough fit is due while so few of the live draws are effective.

@@ -5,6 +5,7 @@ So some descents first fit the start of each record, over a horizon that grows.
 """
 
 from collections.abc import Callable
+from typing import NamedTuple
 
 import numpy as np
 
@@ -15,11 +16,20 @@ from pymc_falsify.inference.optimize import steps
 from pymc_falsify.inference.optimize.steps import Optima
 from pymc_falsify.inference.tuning import TUNING
 
-#: Numbers in the Jacobians that are held at one time.
-BLOCK_ELEMENTS = 2**23
+#: Numbers in the Jacobians that are held at one time. Larger arrays get fresh pages each time.
+BLOCK_ELEMENTS = 2**21
 
 #: Of a fit, and of the starts that its rows belong to.
 type Objective = Callable[[Fit, Array], Fit]
+
+
+class _Goal(NamedTuple):
+    """See `descend`."""
+
+    objective: Objective
+    with_prior: bool
+    shifts: Array
+    slack: float
 
 
 def descend(
@@ -31,14 +41,21 @@ def descend(
     objective: Objective = lambda fit, rows: fit,
     iterations: int = TUNING.max_iterations,
     first_damping: float = TUNING.first_damping,
+    shifts: Array | None = None,
+    slack: float = 0.0,
 ) -> Optima:
-    """Minimise the cost, or an `objective` of it. `growing` marks the starts with a horizon."""
+    """Minimise the cost, or an `objective` of it. `growing` marks the starts with a horizon.
+
+    Each start's `shifts` are subtracted from its first slopes, as a change of the data would do.
+    A descent also ends on a step whose gain was within `slack` of the expected one.
+    """
     cost = evaluator.target.cost
     n, size = len(starts), len(cost.columns)
     optima = Optima.unstarted(starts, size)
     damping, setbacks = np.full(n, first_damping), np.zeros(n)
     horizons = np.geomspace(TUNING.first_horizon, 1, TUNING.n_horizons)
     growing = np.broadcast_to(growing, n)
+    goal = _Goal(objective, with_prior, np.zeros((n, 0)) if shifts is None else shifts, slack)
     for iteration in range(iterations):
         active = np.flatnonzero(setbacks < TUNING.max_setbacks)
         if not len(active):
@@ -48,7 +65,7 @@ def descend(
         for rows in np.array_split(active, min(1 + elements // BLOCK_ELEMENTS, len(active))):
             with np.errstate(all="ignore"):
                 damping[rows], progress = _iterate(
-                    evaluator, optima, rows, damping[rows], horizon[rows], with_prior, objective
+                    evaluator, optima, rows, damping[rows], horizon[rows], goal
                 )
             setbacks[rows] = np.where(progress > 0, 0, setbacks[rows] - progress)
     return optima
@@ -66,10 +83,15 @@ def linearise(
     lengths = steps.probe_lengths(target.space, points, length)[..., None]
     offsets = np.insert(lengths * np.eye(lengths.shape[1]), 0, 0, axis=1)
     fits = objective(evaluator.fits(steps.moved(target.space, points, offsets), seed))
-    features, slopes = ((part[:, 1:] - part[:, :1]) / lengths for part in fits[1:])
-    # A column whose probe failed stays where it is.
-    failed = np.isinf(fits.cost[:, 1:])
-    features[failed] = slopes[failed] = 0
+
+    def derivatives(values: Array) -> Array:
+        changes = values[:, 1:] - values[:, :1]
+        changes *= 1 / lengths
+        changes[np.isinf(fits.cost[:, 1:])] = 0  # A column whose probe failed stays where it is.
+        return changes
+
+    features = derivatives(fits.features)
+    slopes = features if fits.slopes is fits.features else derivatives(fits.slopes)
     return Fit(*(part[:, 0] for part in fits)), features, slopes
 
 
@@ -79,14 +101,14 @@ def _iterate(
     rows: Array,
     damping: Array,
     horizon: Array,
-    with_prior: bool,
-    objective: Objective,
+    goal: _Goal,
 ) -> tuple[Array, Array]:
     """One step for these rows of `optima`, in place.
 
     Returns the new damping, and 1 for good progress, -1 for little, or -inf for a finished descent.
     """
     space, cost = evaluator.target.space, evaluator.target.cost
+    objective, with_prior, shifts = goal.objective, goal.with_prior, goal.shifts[rows].astype(float)
     points, seed, whole = optima.points[rows], evaluator.new_seed(), horizon == 1
     here, jacobian, slope_changes = linearise(
         evaluator, points, seed, lambda fit: objective(fit, rows)
@@ -95,9 +117,11 @@ def _iterate(
         places = np.ones(jacobian.shape[2])
         recorded = np.concatenate([np.arange(length) / length for length in cost.record_lengths])
         places[: len(recorded)] = recorded
-        in_view = places <= horizon[:, None]
-        jacobian *= in_view[:, None]
+        in_view = places <= horizon.min()
+        jacobian[~whole] *= in_view
     gradient, curvature = (jacobian @ here.slopes[..., None])[..., 0], jacobian @ slope_changes.mT
+    shifted = slice(shifts.shape[1])
+    gradient -= (jacobian[..., shifted] @ shifts[..., None])[..., 0]
     # Far from the optimum, the coupling of a fit with its σ makes Newton's step go astray.
     curvature *= cost.is_nuisance == cost.is_nuisance[:, None]
     usable = np.isfinite(here.cost) & np.isfinite(curvature.sum(axis=(1, 2)) + gradient.sum(axis=1))
@@ -135,38 +159,48 @@ def _iterate(
         return damping, progress
 
     # A stochastic simulator must see each start in the row that it had for the probes.
-    tried = np.ones_like(going) if evaluator.target.is_stochastic else going
+    tried = slice(None) if evaluator.target.is_stochastic or going.all() else going
     trials = steps.moved(space, points[tried], moves[tried])
     fits = objective(evaluator.fits(trials, seed), rows[tried])
     # The undamped step leaves the floor of a curved valley. A second from there returns to it.
     long = slice(1)
-    remaining = fits.slopes[:, long] - here.slopes[tried, None]
+    before = Fit(*(part[tried, None] for part in here))
+    remaining = fits.slopes[:, long] - before.slopes
     remaining = np.nan_to_num(
         gradient[tried, None] + remaining @ jacobian[tried].mT, posinf=0, neginf=0
     )
     ends = (end[tried, long] - moves[tried, long] for end in (lower, upper))
     corrected = moves[tried, long] + steps.bounded_step(systems[tried, long], remaining, *ends)
     corrected = steps.moved(space, points[tried], corrected)
-    pairs = zip(fits, objective(evaluator.fits(corrected, seed), rows[tried]), strict=True)
-    fits, trials = Fit(*(np.hstack(pair) for pair in pairs)), np.hstack([trials, corrected])
-    gains = here.cost[tried, None] - fits.cost
+    both = fits, objective(evaluator.fits(corrected, seed), rows[tried])
+    costs, trials = np.hstack([each.cost for each in both]), np.hstack([trials, corrected])
+    gains = before.cost - costs
+    if shifts.size:
+        sums = [each.features[..., shifted] @ shifts[tried, :, None] for each in (before, *both)]
+        gains += (np.hstack(sums[1:]) - sums[0])[..., 0]
     if with_prior and not space.is_flat:
         prior = steps.prior_cost(space, np.hstack([points[tried, None], trials]))
         gains += prior[:, :1] - prior[:, 1:]
     if not whole.all():
-        # The trapezoid rule gives the change in the part of the cost that is in view.
-        changes = (here.features[tried, None] - fits.features) * in_view[tried, None]
-        partial = np.einsum("ntm,ntm->nt", changes, here.slopes[tried, None] + fits.slopes) / 2
-        gains = np.where(whole[tried, None] | np.isinf(fits.cost), gains, partial)
+        partial = np.hstack([_gains_in_view(before, each, in_view) for each in both])
+        gains = np.where(whole[tried, None] | np.isinf(costs), gains, partial)
     gains = np.where(np.isnan(gains), -np.inf, gains)
     best = np.arange(len(gains)), gains.argmax(axis=1)
     gain, rows = gains[best], rows[tried]
     optima.points[rows[gain > 0]] = trials[best][gain > 0]
-    optima.costs[rows[gain > 0]] = fits.cost[best][gain > 0]
+    optima.costs[rows[gain > 0]] = costs[best][gain > 0]
     dampings, damping = dampings[tried], damping.copy()
     taken = np.hstack([dampings[:, 1:2], dampings[:, 1:], dampings[:, 1:2]])[best]
     damping[tried] = np.where(gain > 0, taken, dampings[:, -1] / TUNING.damping_trials[0])
     height = here.cost[tried] - optima.costs.min() + TUNING.cost_scale
     slow = whole[tried] & (gain < TUNING.least_progress * height)
     progress[tried] = np.minimum(progress[tried], np.where(slow, -1, 1))
+    progress[tried] -= np.where(np.abs(gain - promise[tried] / 2) < goal.slack, np.inf, 0)
     return np.clip(damping, 1e-12, 1e6), progress
+
+
+def _gains_in_view(before: Fit, after: Fit, in_view: Array) -> Array:
+    """The fall of the part of the cost that is in view, by the trapezoid rule."""
+    seen = np.s_[..., : in_view.nonzero()[0].max(initial=0) + 1]
+    changes = (before.features[seen] - after.features[seen]) * in_view[seen]
+    return np.einsum("ntm,ntm->nt", changes, before.slopes[seen] + after.slopes[seen]) / 2

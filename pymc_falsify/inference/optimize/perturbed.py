@@ -8,7 +8,6 @@ proposal, so they need no weights.
 import numpy as np
 
 from pymc_falsify.graph.contracts import Array
-from pymc_falsify.graph.cost import Fit
 from pymc_falsify.graph.particles import Particles
 from pymc_falsify.inference.evaluator import Evaluator
 from pymc_falsify.inference.level import Level
@@ -38,23 +37,18 @@ def _fits(evaluator: Evaluator, modes: Modes, seeds: Particles, temperature: flo
     assert modes.precisions is not None
     rng, size = evaluator.rng, len(modes.precisions)
     # Uniform noise of unit variance fills a box, and a sum of many is Gaussian.
-    noise = np.sqrt(3) * rng.uniform(-1, 1, (TUNING.n_perturbed, size))
+    noise = rng.random((TUNING.n_perturbed, size), dtype=np.float32)
+    noise -= 0.5
     # Under a likelihood the ends lie in the tails, where few draws of the usual size would land.
     noise *= 1 if evaluator.target.terms else rng.uniform(1, TUNING.widest_noise, (len(noise), 1))
-    noise *= np.sqrt(temperature * modes.precisions)
-
-    def perturbed(fit: Fit, rows: Array) -> Fit:
-        slopes, own = fit.slopes.copy(), noise[rows, None]
-        slopes[..., :size] -= own
-        cost = fit.cost - (own * fit.features[..., :size]).sum(axis=2)
-        return Fit(np.where(np.isfinite(cost), cost, np.inf), fit.features, slopes)
-
+    noise *= np.sqrt(12 * temperature * modes.precisions)
     starts = seeds.points[rng.integers(len(seeds), size=len(noise))]
     optima = descend(
         evaluator,
         starts,
         with_prior=False,
-        objective=perturbed,
+        shifts=noise,
+        slack=TUNING.perturbed_tolerance * temperature,
         iterations=TUNING.perturbed_iterations,
         first_damping=TUNING.near_damping,
     )

@@ -54,19 +54,23 @@ def descend(evaluator: Evaluator, starts: Array) -> Optima:
         move = steps.bounded_step(hessians[rows], slope, lower, upper)
         promise = -(move * gradient).sum(axis=1)
         last_gradient[rows], last_cost[rows], last_step[rows] = gradient, cost[rows], 0
-        # Backtrack to the minimum of the parabola through the slope and the last trial.
-        length, trying = np.ones(len(rows)), np.arange(len(rows))
-        for _ in range(TUNING.backtracks):
-            step, at = length[trying, None] * move[trying], rows[trying]
-            trials = steps.moved(space, points[at], step[:, None])
+        # Each trial is at the minimum of the parabola through the slope and the last one. Going
+        # further costs one simulation, where another gradient would cost one for each column.
+        length, trying, origins = np.ones(len(rows)), np.arange(len(rows)), points[rows]
+        for _ in range(TUNING.line_trials):
+            step = np.clip(length[trying, None] * move[trying], lower[trying], upper[trying])
+            trials, at = steps.moved(space, origins[trying], step[:, None]), rows[trying]
             found = costs(trials)[:, 0]
-            better = found < cost[at]
-            expected = length[trying] * promise[trying]
-            ratio = np.nan_to_num(expected / (2 * (found - cost[at] + expected)))
-            length[trying] *= np.clip(ratio, *TUNING.backtrack_factors)
+            better, expected = found < cost[at], length[trying] * promise[trying]
+            bend = np.maximum(found - last_cost[at] + expected, 0)
+            ratio = np.nan_to_num(expected / (2 * bend))
+            shorten = ~better & (cost[at] == last_cost[at])
+            lengthen = better & (ratio > TUNING.lengthening[0]) & (length[trying] >= 1)
+            shorter = np.clip(ratio, *TUNING.backtrack_factors)
+            length[trying] *= np.where(better, np.minimum(ratio, TUNING.lengthening[1]), shorter)
             at = at[better]
             points[at], cost[at], last_step[at] = trials[better, 0], found[better], step[better]
-            if not len(trying := trying[~better]):
+            if not len(trying := trying[shorten | lengthen]):
                 break
         gain = last_cost[rows] - cost[rows]
         slow = gain < TUNING.least_opaque_progress * (cost[rows] - cost.min() + TUNING.cost_scale)

@@ -1,6 +1,7 @@
 """Weighted multivariate Student t laws."""
 
 from dataclasses import dataclass, fields, replace
+from functools import cached_property
 from math import lgamma
 from typing import Any, Self
 
@@ -11,6 +12,8 @@ from pymc_falsify.inference.tuning import TUNING
 
 #: Numbers in the temporary arrays of a density, which then stay in cache.
 BLOCK_ELEMENTS = 2**16
+#: Copying a matrix of up to so many entries for each draw is faster than a loop over components.
+SMALL_MATRIX = 100
 
 
 @dataclass(frozen=True)
@@ -51,25 +54,44 @@ class Ellipsoids:
 
     def distances(self, points: Array) -> Array:
         """Squared Mahalanobis distances, a row for each component."""
-        distances, columns = np.empty((len(self), len(points))), np.ascontiguousarray(points.T)
+        centre, maps = self._whitening
+        distances, columns = np.empty((len(self), len(points))), np.ones((len(maps.T), len(points)))
+        np.subtract(points.T, centre[:, None], out=columns[:-1])
         rows = max(256, BLOCK_ELEMENTS // max(self.means.size, 1))
         for start in range(0, len(points), rows):
-            whitened = self.inverses @ (columns[:, start : start + rows] - self.means[..., None])
-            distances[:, start : start + rows] = np.einsum("kdn,kdn->kn", whitened, whitened)
+            block = slice(start, start + rows)
+            whitened = (maps @ columns[:, block]).reshape(*self.means.shape, -1)
+            np.einsum("kdn,kdn->kn", whitened, whitened, out=distances[:, block])
         return distances
+
+    @cached_property
+    def _whitening(self) -> tuple[Array, Array]:
+        """A centre, and one matrix for all components that acts on offsets from it and on a 1."""
+        centre = self.means[0]
+        shifts = self.inverses @ (centre - self.means)[..., None]
+        return centre, np.concatenate([self.inverses, shifts], axis=2).reshape(self.means.size, -1)
 
     def log_densities(self, distances: Array) -> Array:
         """Each component's weighted density, given its `distances`."""
+        degrees = self.freedom[:, None]
+        logs = distances + degrees
+        np.log(logs, out=logs)
+        logs *= -(degrees + self.means.shape[1]) / 2
+        logs += self._log_factors[:, None]
+        return logs
+
+    @cached_property
+    def _log_factors(self) -> Array:
         dimension, degrees = self.means.shape[1], self.freedom
-        peaks = np.array([lgamma((v + dimension) / 2) - lgamma(v / 2) for v in degrees])
-        peaks += np.log(self.weights) - dimension / 2 * np.log(np.pi * degrees)
-        peaks += np.log(np.einsum("kii->ki", self.inverses)).sum(axis=1)
-        tails = (degrees[:, None] + dimension) / 2 * np.log(1 + distances / degrees[:, None])
-        return peaks[:, None] - tails
+        logs = np.array([lgamma((v + dimension) / 2) - lgamma(v / 2) for v in degrees])
+        logs += np.log(self.weights) + degrees / 2 * np.log(degrees) - dimension / 2 * np.log(np.pi)
+        return logs + np.log(np.einsum("kii->ki", self.inverses)).sum(axis=1)
 
     def noise(self, chosen: Array, scale: Array, rng: np.random.Generator) -> Array:
         """A Gaussian draw in the shape of each `chosen` component, times `scale`."""
         noise = rng.standard_normal((len(chosen), self.means.shape[1])) * scale[:, None]
+        if self.factors[0].size <= SMALL_MATRIX:
+            return np.einsum("nij,nj->ni", self.factors.take(chosen, axis=0), noise)
         for component in np.unique(chosen):
             rows = chosen == component
             noise[rows] = noise[rows] @ self.factors[component].T

@@ -6,7 +6,8 @@ from functools import partial
 import numpy as np
 
 from pymc_falsify.graph.contracts import Array
-from pymc_falsify.inference.proposals.ellipsoids import Ellipsoids, freedom
+from pymc_falsify.inference.proposals.clusters import fit_components
+from pymc_falsify.inference.proposals.ellipsoids import Ellipsoids
 from pymc_falsify.inference.proposals.mixture import Chart, Mixture
 from pymc_falsify.inference.proposals.shear import Shear, fit_shears
 from pymc_falsify.inference.proposals.symmetry import Symmetry
@@ -104,7 +105,7 @@ def _fit_chart(
         count = max(count, min(peaks, int(size / (TUNING.points_per_term * dimension))))
     if count == 1:
         return Chart(transform, whole + whole)
-    fitted = _maximise((flat - whole.means) @ whole.inverses[0].T, weights, count, tuning, rng)
+    fitted = fit_components((flat - whole.means) @ whole.inverses[0].T, weights, count, tuning, rng)
     means = whole.means + fitted.means @ whole.factors[0].T
     factors, inverses = whole.factors @ fitted.factors, fitted.inverses @ whole.inverses
     fitted = Ellipsoids(
@@ -206,55 +207,3 @@ def _ellipsoid(points: Array, weights: Array) -> Ellipsoids:
     ridge = 1e-13 if size > len(mean) + 1 else 0.1
     root = scale[:, None] * vectors * np.sqrt(np.abs(values) + ridge)
     return Ellipsoids.of_roots(np.ones(1), mean[None], root[None])
-
-
-def _maximise(
-    whitened: Array, weights: Array, count: int, tuning: FitTuning, rng: np.random.Generator
-) -> Ellipsoids:
-    columns = np.ascontiguousarray(whitened.T)
-    memberships = _seed_clusters(columns, weights, count, rng)
-    dimension, pull = len(columns), np.ones_like(memberships)
-    for iteration in range(tuning.iterations):
-        mass = memberships * weights
-        shares = mass.sum(axis=1)
-        sizes = shares**2 / (np.einsum("kn,kn->k", mass, mass) + 1e-300)
-        keep = (sizes >= min(3, sizes.max())) & (shares > 1e-6)
-        mass, shares, sizes = (mass * pull)[keep], shares[keep], sizes[keep]
-        totals = mass.sum(axis=1)
-        means = mass @ whitened / totals[:, None]
-        centred = columns - means[..., None]
-        scatter = (centred * mass[:, None]) @ centred.mT / totals[:, None, None]
-        factors = np.linalg.cholesky(_regularised(scatter, shares, sizes))
-        degrees = np.full(len(shares), freedom(dimension))
-        fitted = Ellipsoids(shares, means, factors, np.tril(np.linalg.inv(factors)), degrees)
-        if iteration < tuning.iterations - 1:
-            centred = fitted.inverses @ centred
-            distances = np.einsum("kdn,kdn->kn", centred, centred)
-            log_densities = fitted.log_densities(distances)
-            memberships = np.exp(log_densities - log_densities.max(axis=0))
-            memberships /= memberships.sum(axis=0)
-            pull = (degrees[0] + dimension) / (degrees[0] + distances)
-    return fitted
-
-
-def _seed_clusters(columns: Array, weights: Array, count: int, rng: np.random.Generator) -> Array:
-    """Memberships by k-means++, which favours small, distant modes."""
-    distances, nearest = np.empty((count, len(weights))), np.full(len(weights), np.inf)
-    odds = weights
-    for cluster in range(count):
-        edges = np.cumsum(odds)
-        seed = np.searchsorted(edges, rng.random() * edges[-1])
-        distances[cluster] = np.square(columns - columns[:, seed, None]).sum(axis=0)
-        nearest = np.minimum(nearest, distances[cluster])
-        odds = weights * nearest
-    return (distances.argmin(axis=0) == np.arange(count)[:, None]).astype(float)
-
-
-def _regularised(scatter: Array, shares: Array, sizes: Array) -> Array:
-    """Thicken components that rest on few points, in the shape that the components share."""
-    dimension = scatter.shape[1]
-    pooled = np.einsum("k,kij->ij", shares / shares.sum(), scatter)
-    pooled += 1e-10 * np.diag(np.diag(pooled)) + 1e-30 * np.eye(dimension)
-    relative = np.einsum("ij,kji->k", np.linalg.inv(pooled), scatter) / dimension
-    added = np.maximum(relative, 1e-12) * (((dimension + 1) / sizes) ** 2 + 1e-9)
-    return scatter * (1 + 2 / sizes)[:, None, None] + added[:, None, None] * pooled

@@ -10,7 +10,11 @@ from pymc_falsify.graph.contracts import Array
 from pymc_falsify.inference.proposals.ellipsoids import Ellipsoids
 from pymc_falsify.inference.proposals.symmetry import Symmetry
 from pymc_falsify.inference.proposals.transforms import Chain
+from pymc_falsify.threads import thread_map
 from pymc_falsify.weights import log_sum
+
+#: Points times components in a block of densities, which then stays in cache.
+BLOCK_ELEMENTS = 2**16
 
 
 @dataclass(frozen=True)
@@ -40,7 +44,9 @@ class Mixture:
 
     def log_density(self, points: Array) -> Array:
         folded, cells = self.symmetry.fold(points)
-        return log_sum(self._locate(folded)[2]) + self.symmetry.log_weights(cells)
+        blocks = np.array_split(folded, 1 + len(folded) * len(self._all) // BLOCK_ELEMENTS)
+        logs = thread_map(lambda block: log_sum(self._locate(block)[2]), blocks)
+        return np.concatenate(logs) + self.symmetry.log_weights(cells)
 
     def draw(self, n: int, rng: np.random.Generator) -> Array:
         """A draw that fell outside its cell is NaN, and counts as one of zero weight."""
@@ -72,8 +78,10 @@ class Mixture:
         seen, log_jacobians = zip(*(c.transform.forward(folded) for c in self.charts), strict=True)
         pairs = zip(self.charts, seen, strict=True)
         distances = np.vstack([chart.components.distances(points) for chart, points in pairs])
-        log_densities = self._all.log_densities(distances) + np.array(log_jacobians)[self._owners]
-        return list(seen), distances, np.fmax(log_densities, -np.inf)
+        log_densities = self._all.log_densities(distances)
+        if any(jacobian.any() for jacobian in log_jacobians):
+            log_densities += np.array(log_jacobians)[self._owners]
+        return list(seen), distances, np.fmax(log_densities, -np.inf, out=log_densities)
 
     @np.errstate(all="ignore")
     def _place(self, chosen: Array, offsets: Array, cells: Array) -> Array:

@@ -59,35 +59,37 @@ class Shear:
             return None, 0.0
         centre, scale, _ = moments(points, weights)
         standard = (points - centre) / scale
-        ends = np.quantile(standard[:, curved], [0.002, 0.998], axis=0) + np.array([[0], [1e-9]])
-        knots = np.linspace(ends[0], ends[1], n_knots).T
+        knots = np.zeros((len(curved), 0))
+        if n_knots:
+            low, high = np.quantile(standard[:, curved], [0.002, 0.998], axis=0)
+            knots = np.linspace(low, high + 1e-9, n_knots).T
         terms = _terms(standard, curved, straight, degree, knots)
         # Each term's factors, where a spline counts as a power of its column.
         splined = np.repeat(1 + np.arange(len(curved)), max(n_knots - 2, 0))
         others = np.append(splined, np.zeros(len(straight), dtype=int))
         powers = np.vstack([_powers(len(curved), degree), np.tile(others, (degree, 1)).T])
-        gram = (terms * weights) @ terms.T
+        terms *= (roots := np.sqrt(weights))
+        gram = terms @ terms.T
         gram += 1e-12 * np.diag(np.diag(gram)) + 1e-14 * np.eye(len(gram))
         is_linear = (powers > 0).sum(axis=1) <= 1
+        # Row i has the terms without column i, whose own term is i + 1.
+        own = 1 + np.arange(len(curved))
+        without = (powers != own[:, None, None]).all(axis=2)
 
-        def regress(index: int, linear: bool) -> tuple[Array, Array, float]:
-            used = np.flatnonzero((powers != index + 1).all(axis=1) & (is_linear | (not linear)))
-            # Term `index + 1` is the column itself.
-            coefficients = np.linalg.solve(gram[np.ix_(used, used)], gram[used, index + 1])
-            left = gram[index + 1, index + 1] - coefficients @ gram[used, index + 1]
-            return used, coefficients, max(left, 1e-11)
+        def regress(usable: Array) -> tuple[Array, Array, Array]:
+            used = usable.nonzero()[1].reshape(len(own), -1)
+            sums = gram[used, own[:, None]]
+            solved = np.linalg.solve(gram[used[..., None], used[:, None]], sums[..., None])[..., 0]
+            return used, solved, np.maximum(gram[own, own] - (solved * sums).sum(axis=1), 1e-11)
 
-        ratios = [
-            regress(i, False)[2] / regress(i, True)[2] ** TUNING.linear_power
-            for i in range(len(curved))
-        ]
-        best = int(np.argmin(ratios))
+        plane, surface = regress(without & is_linear), regress(without)
+        best = int(np.argmin(surface[2] / plane[2] ** TUNING.linear_power))
         widths = []
-        for linear in (True, False):
-            used, coefficients, _ = regress(best, linear)
-            basis = terms[used]
-            leverage = weights * (np.linalg.inv(gram[np.ix_(used, used)]) @ basis * basis).sum(0)
-            errors = standard[:, curved[best]] - coefficients @ basis
+        for used, solved, _ in (plane, surface):
+            basis, coefficients = terms[used[best]], solved[best]
+            inverse = np.linalg.inv(gram[np.ix_(used[best], used[best])])
+            leverage = np.einsum("tn,tn->n", inverse @ basis, basis)
+            errors = standard[:, curved[best]] - coefficients @ basis / roots
             widths.append(weights @ np.log(np.abs(errors) / np.maximum(1 - leverage, 1e-6) + 1e-14))
         column, inputs = int(curved[best]), np.delete(curved, best)
         curve = degree, np.delete(knots, best, axis=0), coefficients * scale[column]
@@ -131,7 +133,7 @@ def _curved_blocks(points: Array, weights: Array) -> list[Array]:
         else np.diag_indices(dimension)
     )
     products = standard.T[pairs[0]] * standard.T[pairs[1]]
-    cubes = standard.T**3
+    cubes = standard.T**2 * standard.T
     products = np.vstack([products, cubes - (cubes * standard.T @ weights)[:, None] * standard.T])
     pairs = np.append(pairs[0], range(dimension)), np.append(pairs[1], range(dimension))
     spread = np.sqrt(products**2 @ weights - (products @ weights) ** 2 + 1e-12)
@@ -154,17 +156,21 @@ def _powers(n_columns: int, degree: int) -> Array:
 
 
 def _terms(standard: Array, curved: Array, straight: Array, degree: int, knots: Array) -> Array:
+    """A row for each of the `_powers`, which are in order of degree, then splines and planes."""
     # Far outside the fitted range, a polynomial would only overflow.
-    factors = np.vstack([np.ones(len(standard)), np.clip(standard.T[curved], -10, 10)])
-    first, *others = _powers(len(curved), degree).T
-    terms = factors[first]
-    for other in others:
-        terms *= factors[other]
+    factors, n = np.clip(standard.T[curved], -10, 10), len(curved)
+    terms = np.empty((comb(n + degree, degree), len(standard)))
+    terms[0], end = 1, 1
+    for lower in range(degree):
+        last = end
+        for index, factor in enumerate(factors):
+            # The monomials of the degree below that have no earlier factor come last in it.
+            count = comb(n - index - 1 + lower, lower)
+            np.multiply(factor, terms[last - count : last], out=terms[end : end + count])
+            end += count
     if not knots.size and not len(straight):
         return terms
-    splines = [
-        _natural_spline(*pair) for pair in zip(factors[1:], knots, strict=True) if knots.size
-    ]
+    splines = [_natural_spline(*pair) for pair in zip(factors, knots, strict=True) if knots.size]
     return np.vstack([terms, *splines, standard.T[straight]])
 
 

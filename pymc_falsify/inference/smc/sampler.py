@@ -46,7 +46,7 @@ def temper(
     level, visited, mover, thorough = final.at_prior(), prior, Mover(), False
     levels = [Population(level, prior, 0.0, evaluator.n_simulations)]
     # The more descents have reached the best fit, the fewer particles need look for another. Under
-    # noise they are all needed, since weights then teach the last proposal little.
+    # noise few of them are distinct, and the last proposal is fitted to those alone.
     halvings = 0 if target.is_stochastic else modes.n_reaching / TUNING.hits_per_halving
     dimension = max(target.space.dimension, TUNING.few_dimensions)
     fewest = min(TUNING.least_particles_per_dimension * dimension, size // 2)
