@@ -14,7 +14,7 @@ import numpy as np
 from families import FAMILIES, FORCE, PHI, STEPS_PER_OUTPUT
 
 #: It finishes the generation in which this time runs out.
-PYABC_SECONDS = 45
+PYABC_SECONDS = 90
 #: Our default. The peers get at least as many, and evaluate them in one batch where they can.
 PARTICLES = 1000
 QUIET = {"progressbar": False}

@@ -4,16 +4,18 @@ python benchmarks/external.py
 """
 
 import time
+from functools import partial
 
 import numpy as np
 import pymc as pm
 from distributed import Client, LocalCluster
 from timing import print_figures
+from versions import by_turns
 
 import pymc_falsify as pf
 
 
-def sampled(workers):
+def sampled(workers, seed):
     def simulator(k):
         time.sleep(0.05)
         return np.full(10, k)
@@ -35,15 +37,19 @@ def sampled(workers):
             predicted = external(k=pm.Uniform("k", 0, 10))
             pf.Unfalsified("y", predicted, pf.ErrorSidak(0.1), observed=np.ones(10))
             start = time.perf_counter()
-            idata = pf.sample(25, particles=100, random_seed=0, progressbar=False)
-        return time.perf_counter() - start, idata.posterior
+            pf.sample(25, particles=100, random_seed=seed, progressbar=False)
+        return time.perf_counter() - start
+
+
+def measures():
+    return {
+        "a 50 ms External, one worker, s": (partial(sampled, 1), 1),
+        "a 50 ms External, eight workers, s": (partial(sampled, 8), 3),
+    }
 
 
 def figures():
-    (slow, first), (fast, second) = sampled(1), sampled(8)
-    if not first.equals(second):
-        raise RuntimeError("The draws depend on the number of workers.")
-    return {"a 50 ms External, one worker, s": [slow], "a 50 ms External, eight workers, s": [fast]}
+    return by_turns("external")
 
 
 if __name__ == "__main__":

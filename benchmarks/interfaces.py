@@ -1,38 +1,53 @@
-"""What each call costs, how that grows with ten times the work, and where a run's time goes.
+"""What each call costs, and how that grows with ten times the work, against version 0.1.0.
 
-python benchmarks/interfaces.py
+python benchmarks/interfaces.py [PART OF A NAME]
 """
 
+import logging
 import subprocess
 import sys
 import time
+from functools import cache, partial
+from importlib import import_module
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 import pymc as pm
 from answer_tools import QUIET
 from families import FORCE, MEASURED, SIGMA, TIMES
-from timing import print_figures
-from timing import seconds as best_seconds
+from timing import print_figures, seconds
+from versions import BASELINE, by_turns
 
 import pymc_falsify as pf
 from pymc_falsify import models
-from pymc_falsify.simulators.ode.ops import Solve
+
+# The solver's package has moved since version 0.1.0.
+Solve = import_module("..ops", pf.ODE.__module__).Solve
 
 TIMED_IMPORT = "import pymc, time; t = time.time(); import pymc_falsify; print(time.time() - t)"
+PEAK_MEMORY = (
+    "import interfaces as i; i.sample(i.decay(100_000), 0); "
+    "print(int([l for l in open('/proc/self/status') if 'VmHWM' in l][0].split()[1]) / 2**20)"
+)
+#: For calls of under a second, whose single timings vary by a third, and for slower ones.
+MANY_SEEDS, FEW_SEEDS = 15, 3
+LAWS = {
+    "Gaussian": lambda: 1.0,
+    "Laplace": lambda: pm.Laplace.dist(0, 1),
+    "Student t": lambda: pm.StudentT.dist(4),
+    "combined": lambda: pf.combine_errors(1.0, pm.Uniform.dist(-1, 2)),
+    "combined, relative": lambda: pf.combine_errors(1.0, pf.of_predicted(pm.Uniform.dist(0, 0.1))),
+}
 
 
-def seconds(function, repeats=3):
-    return best_seconds(function, repeats=repeats)[0]
+def sample(model, seed, draws=1000, **options):
+    return pf.sample(draws, model=model, random_seed=seed, **QUIET, **options)
 
 
-def sample(model, draws=1000, **options):
-    return pf.sample(draws, model=model, random_seed=0, **QUIET, **options)
-
-
-def sample_smc(model, draws=1000):
+def sample_smc(model, seed, draws=1000):
     """The same number of draws as `sample`, which makes no convergence checks either."""
-    options = {"chains": 2, "random_seed": 0, "compute_convergence_checks": False, **QUIET}
+    options = {"chains": 2, "random_seed": seed, "compute_convergence_checks": False, **QUIET}
     return pm.sample_smc(2 * draws, pf.SMC, model=model, **options)
 
 
@@ -44,14 +59,14 @@ def building():
     return system.model(times, quake, pf.ErrorSidak(0.12 * clean.std()), measured)
 
 
-def repeated_runs():
+def repeated_runs(seed):
     """Of an `External` behind a `Deterministic`, under `pm.sample_smc`."""
     calls = []
     external = pf.External(lambda k: calls.append(f"{k:.11e}") or k**2, ())
     with pm.Model() as model:
         y = pm.Deterministic("y", external(k=pm.Uniform("k", 0.3, 7)))
         pf.Unfalsified("data", y, pf.ErrorSidak(0.1), observed=2.0)
-    pm.sample_smc(500, pf.SMC, model=model, chains=2, cores=1, random_seed=0, **QUIET)
+    pm.sample_smc(500, pf.SMC, model=model, chains=2, cores=1, random_seed=seed, **QUIET)
     return len(calls) - len(set(calls))
 
 
@@ -96,13 +111,13 @@ def prior_ends(law):
     return (end.data for end in law.owner.inputs[2:])
 
 
-def in_fresh_process(code):
+def in_fresh_process(code, seed):
     source = f"import sys; sys.path.insert(0, {str(Path(__file__).parent)!r}); {code}"
     return float(subprocess.check_output([sys.executable, "-c", source]))
 
 
-def share_outside_the_solver(model):
-    inside, run = [], Solve.run
+def share_outside_the_solver(seed):
+    model, inside, run = oscillator(pf.ErrorSidak(SIGMA)), [], Solve.run
 
     def timed_run(*arguments):
         start = time.perf_counter()
@@ -112,79 +127,128 @@ def share_outside_the_solver(model):
 
     Solve.run = timed_run
     try:
-        total = seconds(lambda: sample(model, cores=1), repeats=1)
+        (total,) = seconds(lambda: sample(model, seed, cores=1), repeats=1)
     finally:
         Solve.run = run
     return 1 - sum(inside) / total
 
 
-def figures():
-    rule = pf.ErrorSidak(SIGMA)
-    model, other = oscillator(rule), oscillator(rule, as_potential=True)
-    idata = sample(model)
-    response = models.oscillator().response(model, TIMES, pf.Signal(-FORCE, dt=0.01))
-    laplace = pm.Laplace.dist(0, SIGMA / np.sqrt(2))
-    found = {
-        "import after PyMC, s": min(in_fresh_process(TIMED_IMPORT) for _ in range(3)),
-        "build a model, s": seconds(lambda: oscillator(rule)),
-        "sample, ErrorSidak as Unfalsified, s": seconds(lambda: sample(model)),
-        "sample, ErrorSidak as Potential, s": seconds(lambda: sample(other)),
-        "sample_smc with pf.SMC, s": seconds(lambda: sample_smc(model)),
-        "sample_rejection of 100,000, s": seconds(
-            lambda: pf.sample_rejection(1e5, model=model, **QUIET)
-        ),
-        "predict 4,000 draws, s": seconds(lambda: pf.predict(idata, response)),
-        "compare six classes, s": seconds(lambda: pf.compare(dict.fromkeys("abcdef", idata))),
-        "share of a run outside the solver": share_outside_the_solver(model),
-    }
-    tall = building()
-    one, both, kernel = best_seconds(
-        lambda: sample(tall, cores=1), lambda: sample(tall), lambda: sample_smc(tall), repeats=2
-    )
-    found["sample, the building, s"] = both
-    found["sample of the building, all cores over one"] = one / both
-    found["sample_smc over sample, the building"] = kernel / both
-    found["sample_smc over sample, cubic-quintic"] = (
-        found["sample_smc with pf.SMC, s"] / found["sample, ErrorSidak as Unfalsified, s"]
-    )
-    found["sample_smc, repeated runs of an External"] = repeated_runs()
-    for name, each in {
-        "ErrorBH": pf.ErrorBH(SIGMA),
-        "LikelihoodSidak": pf.LikelihoodSidak(SIGMA),
-        "ErrorSidak kernel": rule.kernel(),
-        "ErrorSidak, Laplace errors": pf.ErrorSidak(laplace),
-    }.items():
-        found[f"sample, {name}, s"] = seconds(lambda rule=each: sample(oscillator(rule)), 2)
-    for n in (3, 50):
-        found[f"sample, {n} parameters, s"] = seconds(lambda n=n: sample(regression(n)), 2)
-    sample(decay(10))
-    costs = [seconds(lambda n=n: sample(decay(n)), 1) for n in (100, 1000, 10_000, 100_000)]
-    found["sample, 100,000 measurements, s"] = costs[-1]
-    found["ten times the measurements, worst time ratio"] = np.max(np.divide(costs[1:], costs[:-1]))
-    more = seconds(lambda: sample(model, 10_000), 1)
-    found["ten times the draws, time ratio"] = more / found["sample, ErrorSidak as Unfalsified, s"]
-    found["4,000 draws on 100,000 measurements, peak GB"] = (
-        in_fresh_process(
-            "import interfaces as i; i.sample(i.decay(100_000)); "
-            "print([l for l in open('/proc/self/status') if 'VmHWM' in l][0].split()[1])"
-        )
-        / 2**20
-    )
-    found["memory growth over fifty runs, MB"] = in_fresh_process(
-        "import interfaces as i; print(i.memory_growth())"
-    )
-    return {name: [float(value)] for name, value in found.items()}
-
-
 def memory_growth():
     def resident_after(runs):
         for _ in range(runs):
-            sample(decay(100), 250)
+            sample(decay(100), 0, 250)
         return int(Path("/proc/self/statm").read_text().split()[1]) * 4096 / 2**20
 
     before = resident_after(10)
     return resident_after(50) - before
 
 
+def timed(make, call=sample, n_seeds=MANY_SEEDS):
+    """A measure of `call(make(), seed)`. The quick ones first get a call that is not timed."""
+    made = cache(make)
+
+    def measure(seed):
+        if seed == 0 and n_seeds > FEW_SEEDS:
+            call(made(), seed)
+        return seconds(partial(call, made(), seed), repeats=1)[0]
+
+    return measure, n_seeds
+
+
+@cache
+def table(n_runs, n_sensors):
+    rng = np.random.default_rng(0)
+    observed = pd.Series(rng.normal(20, 2, n_sensors))
+    return pd.DataFrame(rng.normal(observed, 1.0, (n_runs, n_sensors))), observed
+
+
+def measures():
+    logging.getLogger("pymc").setLevel(logging.ERROR)
+    rule = pf.ErrorSidak(SIGMA)
+    model, rules = oscillator(rule), {"ErrorSidak": rule, "ErrorSidak kernel": rule.kernel()}
+    rules |= {name: getattr(pf, name)(SIGMA) for name in ("ErrorBH", "LikelihoodSidak")}
+    rules["ErrorSidak, Laplace errors"] = pf.ErrorSidak(pm.Laplace.dist(0, SIGMA / np.sqrt(2)))
+    response = models.oscillator().response(model, TIMES, pf.Signal(-FORCE, dt=0.01))
+    result = partial(sample, model, 0)
+    return {
+        "import after PyMC, s": (partial(in_fresh_process, TIMED_IMPORT), FEW_SEEDS),
+        "build a model, s": timed(lambda: rule, lambda rule, seed: oscillator(rule)),
+        **{f"sample, {name}, s": timed(partial(oscillator, r)) for name, r in rules.items()},
+        "sample, ErrorSidak as a Potential, s": timed(lambda: oscillator(rule, as_potential=True)),
+        "sample, ten times the draws, s": timed(lambda: model, partial(sample, draws=10_000), 3),
+        "sample_smc with pf.SMC, s": timed(lambda: model, sample_smc),
+        "sample_rejection of 100,000, s": timed(
+            lambda: model, lambda model, seed: pf.sample_rejection(1e5, model=model, **QUIET)
+        ),
+        "predict 4,000 draws, s": timed(result, lambda idata, seed: pf.predict(idata, response)),
+        "compare six classes, s": timed(
+            result, lambda idata, seed: pf.compare(dict.fromkeys("abcdef", idata))
+        ),
+        "share of an f_ES run outside the solver": (share_outside_the_solver, FEW_SEEDS),
+        "the building, sample, s": timed(building, n_seeds=7),
+        "the building, sample on one core, s": timed(building, partial(sample, cores=1), 7),
+        "the building, sample_smc, s": timed(building, sample_smc, 7),
+        "sample_smc, repeated runs of an External": (repeated_runs, 1),
+        "sample, 3 parameters, s": timed(partial(regression, 3)),
+        "sample, 50 parameters, s": timed(partial(regression, 50), n_seeds=5),
+        **{
+            f"sample, {n:,} measurements, s": timed(partial(decay, n), n_seeds=n_seeds)
+            for n, n_seeds in ((100, 7), (1000, 7), (10_000, 7), (100_000, FEW_SEEDS))
+        },
+        "sample, 100,000 measurements, peak GB": (partial(in_fresh_process, PEAK_MEMORY), 1),
+        "memory growth over fifty runs, MB": (
+            partial(in_fresh_process, "import interfaces as i; print(i.memory_growth())"),
+            1,
+        ),
+        **{
+            f"keeps, 400 models of 1,000 measurements, {name}, {law}, s": timed(
+                lambda name=name, law=law: getattr(pf, name)(LAWS[law]()),
+                lambda rule, seed: rule.keeps(*table(400, 1000)),
+            )
+            for name in ("ErrorSidak", "ErrorBH", "LikelihoodSidak")
+            for law in LAWS
+        },
+        **{
+            f"falsify a million runs, {name}, {law}, s": timed(
+                lambda name=name, law=law: (*table(10**6, 100), getattr(pf, name)(LAWS[law]())),
+                lambda arguments, seed: pf.falsify(*arguments),
+                FEW_SEEDS,
+            )
+            for name, law in (
+                ("ErrorSidak", "Gaussian"),
+                ("ErrorBH", "Gaussian"),
+                ("ErrorSidak", "combined"),
+            )
+        },
+    }
+
+
+#: Figures that are one measure over another.
+RATIOS = {
+    "the building, all cores over one": (
+        "the building, sample on one core",
+        "the building, sample",
+    ),
+    "the building, sample_smc over sample": ("the building, sample_smc", "the building, sample"),
+    "ErrorSidak, sample_smc over sample": ("sample_smc with pf.SMC", "sample, ErrorSidak"),
+    "ten times the draws, time ratio": ("sample, ten times the draws", "sample, ErrorSidak"),
+    **{
+        f"{10 * n:,} measurements over {n:,}, time ratio": tuple(
+            f"sample, {size:,} measurements" for size in (10 * n, n)
+        )
+        for n in (100, 1000, 10_000)
+    },
+}
+
+
+def figures():
+    found = by_turns("interfaces")
+    for version in ("", f"{BASELINE}, "):
+        for name, pair in RATIOS.items():
+            above, below = (np.median(found[f"{version}{each}, s"]) for each in pair)
+            found[version + name] = [above / below]
+    return found
+
+
 if __name__ == "__main__":
-    print_figures(figures())
+    print_figures(by_turns("interfaces", sys.argv[1]) if sys.argv[1:] else figures())

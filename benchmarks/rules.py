@@ -6,8 +6,8 @@ python benchmarks/rules.py
 from unittest.mock import patch
 
 import numpy as np
-import pymc as pm
 import pytensor.tensor as pt
+from interfaces import LAWS
 from timing import print_figures, seconds
 
 import pymc_falsify as pf
@@ -15,13 +15,6 @@ from pymc_falsify.errors import tabulated
 from pymc_falsify.graph.batching import BatchFunction
 
 RULES = [pf.ErrorSidak, pf.ErrorBH, pf.LikelihoodSidak, pf.LikelihoodBH]
-LAWS = {
-    "Gaussian": lambda: 1.0,
-    "Laplace": lambda: pm.Laplace.dist(0, 1),
-    "Student t": lambda: pm.StudentT.dist(4),
-    "combined": lambda: pf.combine_errors(1.0, pm.Uniform.dist(-1, 2)),
-    "combined, relative": lambda: pf.combine_errors(1.0, pf.of_predicted(pm.Uniform.dist(0, 0.1))),
-}
 SIZES = (1000, 100, 100_000)
 VALUES_PER_TABLE = 400_000
 BASELINE = "Gaussian, ErrorSidak"

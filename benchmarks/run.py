@@ -18,8 +18,6 @@ MODULES = [
     *("answers", "interfaces", "solver", "emulation", "studies", "chains", "rules", "solver_peers"),
     *("gradient", "solver_taylor", "errors", "table", "placement", "external", "store", "hard"),
 ]
-#: For some modules, the function that also runs under the baseline version.
-UNDER_BOTH = {"interfaces": "figures", "solver": "own_figures"}
 EXACT_PEERS = ["BlackJAX SMC", "stock sample_smc", "nautilus"]
 #: Each row's label, our tool, its peers, and the figure that is compared.
 ANSWERS = [
@@ -54,11 +52,7 @@ if __name__ == "__main__":
     SAVED.parent.mkdir(exist_ok=True)
     found = json.loads(SAVED.read_text()) if sys.argv[1:] and SAVED.exists() else {}
     for module in sys.argv[1:] or MODULES:
-        own = measured(module)
-        if function := UNDER_BOTH.get(module):
-            own |= measured(module, function) if function != "figures" else {}
-            own |= measured(module, function, baseline=True)
-        print_figures(own)
+        print_figures(own := measured(module))
         SAVED.write_text(json.dumps(found := found | own, indent=1))
     print(f"\nThis version over {BASELINE}")
     for name, values in found.items():

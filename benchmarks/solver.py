@@ -1,13 +1,12 @@
 """The solver against a plain scalar numba RK4, against the core's peak, and as systems grow.
 
 python benchmarks/solver.py
-
-It also runs with version 0.1.0 on PYTHONPATH, and `own_figures` is what to compare with that.
 """
 
 import ctypes
 from functools import partial
 from importlib import import_module
+from operator import call
 
 import numba
 import numpy as np
@@ -23,9 +22,11 @@ from solver_systems import (
     prior_draws,
 )
 from timing import SEEDS, print_figures, seconds
+from versions import by_turns
 
 import pymc_falsify as pf
 from pymc_falsify import models
+from pymc_falsify.threads import thread_map
 
 # The solver's package has moved since version 0.1.0.
 jit, codegen = (import_module(f"..{name}", pf.ODE.__module__) for name in ("jit", "codegen"))
@@ -84,16 +85,18 @@ def against_scalar(seed):
     }
 
 
-def small_batches(seed):
-    """The gain from all cores, on batches of the size that a sampler's moves make."""
+def other_batches(seed):
+    """The gain from all cores, on large batches and on those that a sampler's moves make."""
     quake, found = models.synthetic_ground_motion(), {}
     for name, system, times, signal, size in (
         ("cubic-quintic", models.oscillator(), TIMES, FORCE, 500),
+        ("cubic-quintic", models.oscillator(), TIMES, FORCE, 20_000),
+        ("building", models.building(), quake.times[5::5], quake, 2000),
         ("building", models.building(), quake.times[5::5], quake, 50),
     ):
         run = partial(system.ode.simulate, times, signal, **prior_draws(system, size, seed))
-        one, every = seconds(on_one_core(run), run, repeats=15)
-        found[f"all cores over one, {size} of the {name}"] = one / every
+        one, every = seconds(on_one_core(run), run, repeats=7)
+        found[f"all cores over one, {size:,} of the {name}"] = one / every
     return found
 
 
@@ -105,8 +108,9 @@ def share_of_peak(seed):
     flops = 2000 * 500 * (4 * 10 + 2 * 9 * 2)
     loop, peak_flops = peak_loop()
     solve = on_one_core(lambda: system.ode.simulate(TIMES, FORCE, **draws))
-    ours, peak = seconds(solve, loop, repeats=15)
+    ours, peak, pair = seconds(solve, loop, lambda: thread_map(call, [loop] * 2), repeats=15)
     return {
+        "all cores over one, arithmetic in registers": 2 * peak / pair,
         "peak GFLOP/s": peak_flops / peak / 1e9,
         "share of peak": (flops / ours) / (peak_flops / peak),
     }
@@ -119,25 +123,28 @@ def growth(seed):
         draws = prior_draws(system, 128, seed)
         runs.append(lambda s=system, d=draws: s.ode.simulate(quake.times, quake, **d))
     low, tall = seconds(*map(on_one_core, runs), repeats=3)
-    return {"30 storeys over 3, time": tall / low}
+    return tall / low
 
 
-def own_figures():
-    """Our own speeds on one core, for five seeds."""
-    found = {}
-    for name in ("cubic-quintic", "building", "silverbox"):
-        runs, sizes = zip(*map(CASES[name].solver, SEEDS), strict=True)
-        found[f"{name}, own solves/s"] = list(sizes / seconds(*runs, repeats=10))
+def measures():
+    """Our own speeds on one core, which version 0.1.0 is also asked for."""
+
+    def rate(name, seed):
+        run, size = CASES[name].solver(seed)
+        return size / seconds(run, repeats=10)[0]
+
     gradient = partial(gradient_function(cubic_quintic_model()), START)
-    return found | {"own gradient, µs": [1e6 * seconds(gradient, repeats=1000)[0] for _ in SEEDS]}
+    found = {f"{n}, own solves/s": partial(rate, n) for n in CASES}
+    found["own gradient, µs"] = lambda seed: 1e6 * seconds(gradient, repeats=1000)[0]
+    found["30 storeys over 3, time"] = growth
+    return {name: (measure, 2 * len(SEEDS)) for name, measure in found.items()}
 
 
 def figures():
-    """Each figure, for five seeds."""
-    parts = against_scalar, small_batches, share_of_peak, growth
+    parts = against_scalar, other_batches, share_of_peak
     rows = [{name: x for part in parts for name, x in part(seed).items()} for seed in SEEDS]
-    return {name: [row[name] for row in rows] for name in rows[0]}
+    return {name: [row[name] for row in rows] for name in rows[0]} | by_turns("solver")
 
 
 if __name__ == "__main__":
-    print_figures(figures() | own_figures())
+    print_figures(figures())

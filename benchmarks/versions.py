@@ -6,7 +6,9 @@ import os
 import subprocess
 import sys
 import tarfile
+from collections import defaultdict
 from functools import cache
+from importlib import import_module
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
@@ -31,11 +33,45 @@ def environment(baseline):
     return {name: value for name, value in settings.items() if name != "PYTHONDONTWRITEBYTECODE"}
 
 
-def measured(module, function="figures", baseline=False):
-    """In a process of its own, so that no library's threads are left to disturb the next."""
-    code = f"import json, {module}; print(json.dumps({module}.{function}(), default=float))"
-    output = subprocess.check_output(
-        [sys.executable, "-c", code], cwd=ROOT / "benchmarks", env=environment(baseline)
+def measured(module):
+    """Its `figures`, in a process of its own, so that no library's threads disturb the next."""
+    code = f"import json, {module}; print(json.dumps({module}.figures(), default=float))"
+    command, folder = [sys.executable, "-c", code], ROOT / "benchmarks"
+    output = subprocess.check_output(command, cwd=folder, env=environment(False))
+    return json.loads(output.splitlines()[-1])
+
+
+def by_turns(module, wanted=""):
+    """Its `measures` under both versions, which take turns so that they meet the same noise.
+
+    `measures()` maps a name to a function of the seed and to the number of seeds. Only the names
+    that contain `wanted` are measured.
+    """
+    found = defaultdict(list)
+    with _server(module, False) as ours, _server(module, True) as earlier:
+        plans = [json.loads(server.stdout.readline()) for server in (ours, earlier)]
+        for name, n_seeds in plans[0].items():
+            for seed in range(n_seeds * (wanted in name)):
+                for label, server in ((name, ours), (f"{BASELINE}, {name}", earlier)):
+                    print(json.dumps([name, seed]), file=server.stdin, flush=True)
+                    found[label].append(json.loads(server.stdout.readline()))
+    return dict(found)
+
+
+def _server(module, baseline):
+    options = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+    return subprocess.Popen(
+        [sys.executable, __file__, module], env=environment(baseline), **options
     )
-    found = json.loads(output.splitlines()[-1])
-    return {f"{BASELINE}, " * baseline + name: values for name, values in found.items()}
+
+
+def _serve(module):
+    answers, sys.stdout = sys.stdout, sys.stderr
+    measures = import_module(module).measures()
+    print(json.dumps({name: n for name, (_, n) in measures.items()}), file=answers, flush=True)
+    for name, seed in map(json.loads, sys.stdin):
+        print(json.dumps(float(measures[name][0](seed))), file=answers, flush=True)
+
+
+if __name__ == "__main__":
+    _serve(sys.argv[1])

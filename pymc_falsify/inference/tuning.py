@@ -140,7 +140,7 @@ class Tuning:
     first_opaque_step: float = 2.0
     #: BFGS pauses while it learns a valley's direction, so it gets more patience.
     max_opaque_setbacks: int = 6
-    least_opaque_progress: float = 0.005
+    least_opaque_progress: float = 0.01
     #: The usual safeguards of a backtracking line search.
     line_trials: int = 6
     backtrack_factors: tuple[float, float] = (0.1, 0.5)
