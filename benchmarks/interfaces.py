@@ -3,6 +3,7 @@
 python benchmarks/interfaces.py [PART OF A NAME]
 """
 
+import gc
 import logging
 import subprocess
 import sys
@@ -31,7 +32,7 @@ PEAK_MEMORY = (
     "print(int([l for l in open('/proc/self/status') if 'VmHWM' in l][0].split()[1]) / 2**20)"
 )
 #: For calls of under a second, whose single timings vary by a third, and for slower ones.
-MANY_SEEDS, FEW_SEEDS = 15, 3
+MANY_SEEDS, FEW_SEEDS = 11, 3
 LAWS = {
     "Gaussian": lambda: 1.0,
     "Laplace": lambda: pm.Laplace.dist(0, 1),
@@ -137,6 +138,7 @@ def memory_growth():
     def resident_after(runs):
         for _ in range(runs):
             sample(decay(100), 0, 250)
+            gc.collect()  # Garbage that is only waiting for Python's collector is no growth.
         return int(Path("/proc/self/statm").read_text().split()[1]) * 4096 / 2**20
 
     before = resident_after(10)

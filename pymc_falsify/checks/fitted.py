@@ -50,15 +50,19 @@ class Fit:
         except TypeError:
             return None
         present = ~np.isnan(observed)
-        scores = rule.normal_scores(predictions, observed)[:, present]
-        scores = scores[np.isfinite(scores).all(axis=1)]
-        if not len(scores):
+        scores = rule.normal_scores(predictions, observed).reshape(len(predictions), -1)
+        scores = scores if present.all() else scores[:, present.ravel()]
+        squares = np.einsum("nm,nm->n", scores, scores)
+        order = np.argsort(squares, kind="stable")[: np.isfinite(squares).sum()]
+        if not len(order):
             return None
-        scores = scores[np.argsort(np.square(scores).sum(axis=1), kind="stable")]
-        near = scores if rule.exact else scores[: 2 * (n_parameters + SPARE_MODELS)]
-        basis = _directions(near, n_parameters, rule.exact)
-        best, directions = np.full(observed.shape, np.nan), np.zeros((len(basis), *observed.shape))
-        best[present], directions[:, present] = scores[0], basis
+        scores = scores[order if rule.exact else order[: 2 * (n_parameters + SPARE_MODELS)]]
+        best = np.full(observed.shape, np.nan)
+        best[present] = scores[0]
+        scores -= scores.mean(axis=0)
+        basis = _directions(scores, n_parameters, rule.exact)
+        directions = np.zeros((len(basis), *observed.shape))
+        directions[:, present] = basis
         has_size = not isinstance(rule, NMSE)
         return cls(best, directions, has_size and not rule.exact, has_size, has_size)
 
@@ -71,8 +75,10 @@ class Fit:
 
 
 def _directions(scores: Array, n_parameters: int, exact: bool) -> Array:
-    """The principal components of the models' scores that fitting takes out of the errors."""
-    _, sizes, components = np.linalg.svd(scores - scores.mean(axis=0), full_matrices=False)
+    """The principal components of the centred `scores` that fitting takes out of the errors."""
+    # A long record's own decomposition would need several copies of it.
+    squares, mixes = np.linalg.eigh(scores @ scores.T)
+    sizes = np.sqrt(squares[::-1].clip(0))
     # More components than parameters follow the model's curvature, but must leave some errors.
     most = max(n_parameters, min(scores.shape[1] // 2, 3 * n_parameters or SPARE_MODELS))
     count = min(np.count_nonzero(sizes > LEAST_SPREAD * np.sqrt(len(scores))), most)
@@ -80,7 +86,7 @@ def _directions(scores: Array, n_parameters: int, exact: bool) -> Array:
         # Survivors may crowd in a corner far from the least-squares fit, so spread says nothing.
         moving = np.count_nonzero(sizes > max(1e-6 * sizes[0], 1e-9))
         count = max(count, min(moving, n_parameters))
-    return components[:count]
+    return np.linalg.qr(scores.T @ mixes[:, ::-1][:, :count]).Q.T
 
 
 def n_models(n_measurements: int, n_parameters: int) -> int:

@@ -125,9 +125,10 @@ class Table:
     def _starts(self, index: Array) -> Array:
         """Where the row begins for each flat index into the slots."""
         with self._lock:
-            for absent in np.unique(index[self._slots.take(index) == 0]):
-                self._compute(np.unravel_index(absent, self._slots.shape))
-            return (self._slots.take(index) - 1).astype(np.intp) * ROW
+            while not (slots := self._slots.take(index)).all():
+                for absent in np.unique(index[slots == 0]):
+                    self._compute(np.unravel_index(absent, self._slots.shape))
+            return (slots - 1).astype(np.intp) * ROW
 
     def _sum(self, kind: int, *steps: int) -> tuple[Array, float]:
         """The quantiles of the first parts at these shares, and the norm of their widths."""
@@ -174,8 +175,7 @@ class _Laws:
             total = total + np.abs(width)
             self.scale = total if table._norm == 1 else np.hypot(self.scale, width)
             share = np.nan_to_num(width / total)
-            step = np.minimum(np.searchsorted(shares, share, "right") - 1, len(shares) - 2)
-            position = step + (share - shares[step]) / (shares[step + 1] - shares[step])
+            position = np.interp(share, shares, np.arange(len(shares)))
             step = position.astype(np.intp)
             corners = [corner * len(shares) + step for corner in corners]
             if (between := position > step).any():

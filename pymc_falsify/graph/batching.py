@@ -20,7 +20,7 @@ from pytensor.graph.replace import vectorize_graph
 from pytensor.graph.rewriting.basic import MergeOptimizer, dfs_rewriter, node_rewriter
 from pytensor.graph.rewriting.utils import rewrite_graph
 from pytensor.graph.traversal import graph_inputs
-from pytensor.tensor.basic import ScalarFromTensor
+from pytensor.tensor.basic import Alloc, ScalarFromTensor
 from pytensor.tensor.blockwise import Blockwise
 from pytensor.tensor.elemwise import Elemwise
 from pytensor.tensor.math import Dot
@@ -39,7 +39,7 @@ from pymc_falsify.threads import thread_map
 #: Elements in a block's largest array. Fixed, so that results do not depend on the machine.
 BLOCK_ELEMENTS = 2**17
 #: The fewest models in a block that holds a simulator, which needs them to fill its SIMD lanes.
-MIN_SIMULATED_ROWS = 32
+MIN_SIMULATED_ROWS = 16
 #: The most, so that one population still spreads over the cores.
 MAX_SIMULATED_ROWS = 512
 
@@ -127,7 +127,9 @@ class BatchFunction:
         width = max(self._width, *(math.prod(np.shape(array)[1:]) for array in batched))
         rows = max(1, BLOCK_ELEMENTS // width)
         if self._simulates:
-            rows = int(np.clip(rows - rows % 32, MIN_SIMULATED_ROWS, MAX_SIMULATED_ROWS))
+            rows = int(
+                np.clip(rows - rows % MIN_SIMULATED_ROWS, MIN_SIMULATED_ROWS, MAX_SIMULATED_ROWS)
+            )
         if self._whole or n_models <= rows:
             return [np.array(output) for output in self._run(batched, shared)]
         if self._simulates:
@@ -188,6 +190,15 @@ def _drop_scalar_broadcast(graph: FunctionGraph, node: Apply) -> list[Variable] 
     return node.inputs[1:] if idle else None
 
 
+@node_rewriter([Alloc])
+def _broadcast_without_copy(graph: FunctionGraph, node: Apply) -> list[Variable] | None:
+    """Where the shape is known. Vectorising an `Alloc` also takes as long as fifty other nodes."""
+    shape = node.outputs[0].type.shape
+    if None in shape or node.inputs[0].owner is None or math.prod(shape) > BLOCK_ELEMENTS:
+        return None
+    return [pt.second(np.zeros(shape, dtype=bool), node.inputs[0])]
+
+
 def _vectorized(
     inputs: Sequence[TensorVariable],
     outputs: Sequence[TensorVariable],
@@ -196,7 +207,8 @@ def _vectorized(
     graph = _private_copy([*inputs, *shared], outputs)
     dfs_rewriter(_unwrap, ignore_newtrees=False).rewrite(graph)
     # Before vectorising: afterwards the check would reduce over the whole batch.
-    dfs_rewriter(local_check_parameter_to_ninf_switch, _drop_scalar_broadcast).rewrite(graph)
+    simplifications = _drop_scalar_broadcast, _broadcast_without_copy
+    dfs_rewriter(local_check_parameter_to_ninf_switch, *simplifications).rewrite(graph)
     if any(_may_lose_precision(node) for node in graph.apply_nodes):
         rewrite_graph(graph, include=("canonicalize", "stabilize"))
     try:

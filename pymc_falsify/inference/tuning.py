@@ -360,7 +360,9 @@ class Tuning:
     poor_efficiency: float = 0.015
     #: In units of the usual batch.
     largest_first_batch: int = 3
-    largest_batch: int = 4
+    batches: tuple[float, float] = (0.1, 4.0)
+    #: Each aims a little beyond the wanted size, so that few more are needed.
+    overshoot: float = 1.02
     #: Fewer effective draws give no variance at all.
     least_effective: int = 10
     #: The largest weight's share of the variance, below which the weights' tail does not matter.

@@ -108,7 +108,7 @@ def falsify(
             draws = draws[resample(scan.log_weight[draws], max(len(draws), LEAST_DRAWS), rng)]
             record.message += f" Their weight rests on about {sums.effective:,.0f} of them."
         least, most = np.fmin.reduce(values.to_numpy(float)), np.fmax.reduce(values.to_numpy(float))
-        held = values.iloc[np.unique(draws)]
+        held = values.iloc[np.flatnonzero(np.bincount(draws))]
         record.message += describe_limits(held, least, most, "the table")
         best = np.argmin(np.where(survives, scan.discrepancy, np.inf), keepdims=True)
         groups = {

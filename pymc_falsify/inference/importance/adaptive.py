@@ -60,8 +60,8 @@ def reweight(
     while True:
         n = batch * min(n_rounds, TUNING.largest_first_batch)
         if latest.n_drawn:
-            missing = 1.05 * wanted / max(latest.effective, 1) - 1
-            n = int(np.clip(missing * latest.n_drawn, batch / 4, TUNING.largest_batch * batch))
+            missing = TUNING.overshoot * wanted / max(latest.effective, 1) - 1
+            n = int(np.clip(missing * latest.n_drawn, *np.multiply(TUNING.batches, batch)))
         examples, trustworthy = latest.draw(evaluator, level, n), latest.is_trustworthy()
         covered = not trustworthy or stochastic or latest.covers(level, refitter.seeds, wanted)
         if sound := trustworthy and covered and latest.effective >= wanted:

@@ -68,7 +68,7 @@ class Refitter:
         )
         # A target that fills much of the prior is best drawn from the prior itself.
         filled = float(np.exp(-max(information, 0)))
-        prior_share = 1.0 if filled > 0.5 else max(filled, TUNING.least_prior_share)
+        prior_share = 1.0 if filled > 0.5 else max(filled / 2, TUNING.least_prior_share)
         return Round(mixture, prior_share, seeds.log_prior.min() - TUNING.negligible_log_prior)
 
 

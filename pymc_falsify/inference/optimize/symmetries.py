@@ -112,21 +112,22 @@ def _extended(
     probe = np.clip(centre, space.bounds[0] + inset, space.bounds[1] - inset)
     scale = TUNING.mode_separation * np.minimum(widths, space.spread)[columns] / 2
     maps = frontier = np.eye(len(generator))[None]
-    images, seed = probe[None], evaluator.new_seed()
+    images, seed, best_prior = probe[None], evaluator.new_seed(), space.log_prior(probe[None])[0]
     highest = evaluator.fits(images[None], seed).cost[0, 0] + TUNING.negligible_log_mass
     while len(frontier):
         products = np.array([each @ old for old in frontier for each in generators])
         points, new = products[:, :-1, :-1] @ probe + products[:, :-1, -1], list[int]()
-        least = space.log_prior(images).max() - TUNING.negligible_log_mass
-        for index in np.flatnonzero(space.log_prior(points) > least):
-            seen = np.vstack([images, points[new]])
-            if (np.abs(seen[:, columns] - points[index, columns]) > scale).any(axis=1).all():
+        log_priors = space.log_prior(points)
+        least, seen = best_prior - TUNING.negligible_log_mass, images[:, columns]
+        for index in np.flatnonzero(log_priors > least):
+            if (np.abs(seen - points[index, columns]) > scale).any(axis=1).all():
                 new.append(int(index))
+                seen = np.vstack([seen, points[index, columns]])
         # Products of inexact maps drift off the modes, so only true copies are multiplied further.
         if new:
             new = list(compress(new, evaluator.fits(points[None, new], seed).cost[0] < highest))
         frontier, images = products[new], np.vstack([images, points[new]])
-        maps = np.concatenate([maps, frontier])
+        maps, best_prior = np.concatenate([maps, frontier]), log_priors[new].max(initial=best_prior)
         if len(maps) > TUNING.max_copies:
             raise Unfinished(
                 f"The fit has over {TUNING.max_copies:,} separate modes that are copies of "

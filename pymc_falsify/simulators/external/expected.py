@@ -24,11 +24,11 @@ def expect(simulator: Hashable, parameters: Array) -> None:
 
 def as_expected(simulator: Hashable, parameters: Array) -> Array:
     """The `parameters`, with each row that was expected exactly as it was then."""
-    call, rows = current_call(), parameters.reshape(-1, parameters.shape[-1]).copy()
+    call, rows = current_call(), parameters.reshape(-1, parameters.shape[-1])
     for known, scale, tree in call.expected.get(simulator, []) if isinstance(call, Call) else []:
         with np.errstate(over="ignore"):
             scaled = np.nan_to_num(rows / scale)
         distances, nearest = tree.query(scaled, p=np.inf, distance_upper_bound=SAME_DRAW)
         same = np.isfinite(distances) & np.isfinite(rows).all(axis=1)
-        rows[same] = known[nearest[same]]
+        rows = np.where(same[:, None], known[np.where(same, nearest, 0)], rows)
     return rows.reshape(parameters.shape)

@@ -63,9 +63,8 @@ class Trial:
         """
         error = list(self.error)
         if self.step.probe is not None and self._stepper.order == 4:
-            for i, (change, slope) in enumerate(
-                zip(self.step.probe[1], self.step.slope, strict=True)
-            ):
+            for i in self.block.system.alternating_states:
+                change, slope = self.step.probe[1][i], self.step.slope[i]
                 reversal = abs(error[i]) + 0.01 * self._h * abs(change)
                 error[i] = select(abs(change) > abs(slope), reversal, error[i])
         return error

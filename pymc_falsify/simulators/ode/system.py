@@ -309,6 +309,15 @@ class System:
         return graph.record([*dict.fromkeys(map(_gap, graph.switching(_KINKS)))])
 
     @cached_property
+    def alternating_states(self) -> list[int]:
+        """Those whose stages can alternate: the states with a kink or a root in their own slope."""
+        graph = self._graph()
+        sharp = set(graph.switching((*_KINKS, *_JUMPS, "sqrt", "pow")))
+        found = [i for i, slope in enumerate(graph.slopes) if not sharp.isdisjoint(walk([slope]))]
+        # Without any, only stiffness can do that, and to any state.
+        return found or list(range(self.n_states))
+
+    @cached_property
     def softened_corners(self) -> Tape:
         graph, time = self._graph(), leaf(fixed=True)
         graph = graph._replace(slopes=self.softened(*graph.arguments, time))
