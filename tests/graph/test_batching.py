@@ -1,7 +1,10 @@
+import gc
+
 import numpy as np
 import pymc as pm
 import pytensor.tensor as pt
 import pytest
+from pytensor import config
 from scipy import stats
 
 from pymc_falsify.graph.batching import BatchFunction, evaluate
@@ -52,3 +55,42 @@ def test_evaluate_reads_data():
 def test_an_error_in_any_thread_reaches_the_caller():
     with pytest.raises(ZeroDivisionError):
         thread_map(lambda value: 1 / value, [3, 2, 1, 0, 5])
+
+
+@pytest.mark.parametrize(
+    "product",
+    [
+        lambda x, a: a @ x[0],
+        lambda x, a: x[:, 0] @ a.T[:2],
+        lambda x, a: a @ x.T,
+        lambda x, a: x @ a.T,
+        lambda x, a: x @ x.T,
+        lambda x, a: x[0] @ x[1],
+        lambda x, a: x[:, :0] @ a.T[:0],
+    ],
+)
+def test_products_of_matrices_match_numpy(product):
+    rng, x = np.random.default_rng(0), pt.tensor(shape=(2, 3))
+    fixed, models = rng.normal(size=(4, 3)), rng.normal(size=(5, 2, 3))
+    (found,) = BatchFunction([x], [product(x, pt.constant(fixed))])(models)
+    np.testing.assert_allclose(found, [product(each, fixed) for each in models])
+
+
+def test_broadcasts_keep_their_shape_and_type():
+    x = pt.lscalar()
+    outputs = [pt.full((2, 3), x + 1), pt.broadcast_to(x / 2, (4,)).sum()]
+    filled, total = BatchFunction([x], outputs)(np.array([1, 2]))
+    np.testing.assert_array_equal(filled, [np.full((2, 3), 2), np.full((2, 3), 3)], strict=True)
+    np.testing.assert_array_equal(total, [2.0, 4.0])
+
+
+@pytest.mark.parametrize("collecting", [True, False])
+def test_a_failed_build_leaves_the_collector_and_pytensor_as_they_were(collecting):
+    limit = config.traceback__limit
+    (gc.enable if collecting else gc.disable)()
+    try:
+        with pytest.raises(ValueError, match="no values"):
+            BatchFunction([pt.dscalar()], [pt.dscalar("other") + 1])
+        assert (gc.isenabled(), config.traceback__limit) == (collecting, limit)
+    finally:
+        gc.enable()

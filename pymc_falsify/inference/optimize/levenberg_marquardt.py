@@ -4,11 +4,13 @@ A wrong frequency slips a cycle late in a record, which surrounds the best fit w
 So some descents first fit the start of each record, over a horizon that grows.
 """
 
+import math
 from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
 
+from pymc_falsify.graph.batching import MIN_SIMULATED_ROWS
 from pymc_falsify.graph.contracts import Array
 from pymc_falsify.graph.cost import Fit
 from pymc_falsify.inference.evaluator import Evaluator
@@ -16,8 +18,8 @@ from pymc_falsify.inference.optimize import steps
 from pymc_falsify.inference.optimize.steps import Optima
 from pymc_falsify.inference.tuning import TUNING
 
-#: Numbers in the Jacobians that are held at one time. Larger arrays get fresh pages each time.
-BLOCK_ELEMENTS = 2**21
+#: Numbers in the Jacobians that are held at one time, so that they stay in cache.
+BLOCK_ELEMENTS = 2**19
 
 #: Of a fit, and of the starts that its rows belong to.
 type Objective = Callable[[Fit, Array], Fit]
@@ -61,8 +63,9 @@ def descend(
         if not len(active):
             break
         horizon = np.where(growing, horizons[min(iteration, len(horizons) - 1)], 1)
-        elements = len(active) * (size + 1) * max(sum(cost.record_lengths), size)
-        for rows in np.array_split(active, min(1 + elements // BLOCK_ELEMENTS, len(active))):
+        per_start = (size + 1) * max(sum(cost.record_lengths), size)
+        per_block = max(BLOCK_ELEMENTS // per_start, math.ceil(MIN_SIMULATED_ROWS / (size + 1)))
+        for rows in np.array_split(active, math.ceil(len(active) / per_block)):
             with np.errstate(all="ignore"):
                 damping[rows], progress = _iterate(
                     evaluator, optima, rows, damping[rows], horizon[rows], goal
@@ -118,7 +121,7 @@ def _iterate(
         recorded = np.concatenate([np.arange(length) / length for length in cost.record_lengths])
         places[: len(recorded)] = recorded
         in_view = places <= horizon.min()
-        jacobian[~whole] *= in_view
+        np.copyto(jacobian, 0, where=~(whole[:, None, None] | in_view))
     gradient, curvature = (jacobian @ here.slopes[..., None])[..., 0], jacobian @ slope_changes.mT
     shifted = slice(shifts.shape[1])
     gradient -= (jacobian[..., shifted] @ shifts[..., None])[..., 0]

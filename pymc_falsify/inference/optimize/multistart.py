@@ -41,7 +41,9 @@ def find_modes(evaluator: Evaluator, prior: Particles, n_starts: int, given: Arr
         if not len(candidates):
             break
         chosen = choose_starts(evaluator, candidates, n, modes)
-        optima += descend(evaluator, np.vstack([candidates.points[chosen], extra]), opaque)
+        starts = np.vstack([candidates.points[chosen], extra])
+        # Horizons avoid local optima, so they are no use once all descents have ended together.
+        optima += descend(evaluator, starts, opaque, horizons=len(modes.optima) != 1)
         candidates, extra = candidates[np.delete(np.arange(len(candidates)), chosen)], extra[:0]
         if not np.isfinite(optima.costs).any():
             break
@@ -106,7 +108,7 @@ def _with_facets(evaluator: Evaluator, modes: Modes) -> Modes:
     return replace(modes, facets=facets / space.spread, precisions=precisions)
 
 
-def descend(evaluator: Evaluator, starts: Array, opaque: bool) -> Optima:
+def descend(evaluator: Evaluator, starts: Array, opaque: bool, horizons: bool) -> Optima:
     if opaque:
         return quasi_newton.descend(evaluator, starts)
     if evaluator.target.is_stochastic:
@@ -114,7 +116,7 @@ def descend(evaluator: Evaluator, starts: Array, opaque: bool) -> Optima:
     cost = evaluator.target.cost
     long = max(cost.record_lengths, default=0) >= TUNING.long_record * len(cost.columns)
     # The start of a record can also mislead, so some descents fit the whole from the outset.
-    growing = long & (np.arange(len(starts)) % TUNING.whole_record_every != 0)
+    growing = horizons & long & (np.arange(len(starts)) % TUNING.whole_record_every != 0)
     return levenberg_marquardt.descend(evaluator, starts, growing=growing)
 
 

@@ -19,11 +19,10 @@ from pymc_falsify.inference.tuning import TUNING
 @np.errstate(all="ignore")
 def profile_fits(evaluator: Evaluator, mixture: Mixture, particles: Particles) -> Array:
     """Such points further out than the `particles`, and nearly as good as the worst of them."""
-    space, chart = evaluator.target.space, mixture.charts[0]
-    sample = particles.points
-    folded, cells = mixture.symmetry.fold(sample)
+    space, chart, sample = evaluator.target.space, mixture.charts[0], particles.points
     if not len(sample) or not any(isinstance(link, Shear) for link in chart.transform.links):
         return sample[:0]
+    folded, cells = mixture.symmetry.fold(sample)
     centre, flat = chart.components.means[-1], chart.transform.forward(folded)[0]
     stretch = evaluator.rng.uniform(*TUNING.profile_stretch, (len(sample), 1))
     ends = (folded + TUNING.bound_reaches[0] * (end - folded) for end in space.bounds)
@@ -38,8 +37,10 @@ def profile_fits(evaluator: Evaluator, mixture: Mixture, particles: Particles) -
             break
         fits = evaluator.fits(probes.reshape(offsets.shape)[inside])
         features, slopes = (part[:, 1:] - part[:, :1] for part in fits[1:])
-        curvature = np.nan_to_num(features @ slopes.mT) + 1e-100 * np.eye(across.shape[1])
-        gradient = np.nan_to_num(features @ fits.slopes[:, 0, :, None])
+        curvature, gradient = (
+            np.nan_to_num(features @ each.mT, posinf=0, neginf=0)
+            for each in (slopes, fits.slopes[:, :1])
+        )
         steps = -np.linalg.pinv(curvature) @ gradient
         points, offsets, cells = points[inside], offsets[inside], cells[inside]
         points = points + (steps * offsets[:, 1:]).sum(axis=1)
@@ -59,8 +60,8 @@ def _across(transform: Chain, sample: Array, points: Array) -> Array:
         if isinstance(link, Shear):
             head = Chain(transform.links[: index + 1])
             flat = head.forward(points)[0]
-            flat[:, link.column] += np.subtract(
-                *np.quantile(head.forward(sample)[0][:, link.column], [0.7, 0.3])
-            )
+            # The central 40% of a normal law is about one standard deviation wide.
+            low, high = np.quantile(head.forward(sample)[0][:, link.column], [0.3, 0.7])
+            flat[:, link.column] += high - low
             steps.append(head.backward(flat) - points)
     return np.stack(steps, axis=1)
