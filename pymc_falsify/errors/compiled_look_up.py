@@ -39,6 +39,17 @@ def binned(shares: Array) -> tuple[Array, Array]:
     return np.r_[shares, np.inf], (np.searchsorted(shares, lowest, "right") - 1).astype(np.int32)
 
 
+def steps_below(grid: tuple[Array, Array], values: Array) -> Array:
+    """The last step of a `binned` grid at or below each share, in a third of a bisection's time."""
+    (shares, lowest), size = grid, np.abs(values)
+    bits = np.asarray(np.minimum(size, 1 - size)).view(np.int64)
+    quarter = 2 * (values < 0) + (size > 0.5)
+    steps = lowest.take(
+        quarter * _N_SHARE_BINS + np.maximum((bits >> _DROPPED_BITS) - _FIRST_BIN, 0)
+    )
+    return steps.astype(np.intp) + (values >= shares[1:].take(steps))
+
+
 def periodic(values: Any, shape: tuple[int, ...], dtype: type = float) -> tuple[Array, int]:
     """A flat array and its period, in which any chunk of the broadcast `values` is a slice."""
     own = np.shape(values)

@@ -34,7 +34,6 @@ def _shares(steps: int, crowding: int) -> Array:
 
 #: The grid for one factor, and the coarser one along each of several.
 FINE_SHARES, COARSE_SHARES = _shares(256, 3), _shares(80, 2)
-_GRID = compiled_look_up.binned(FINE_SHARES)
 
 
 class Table:
@@ -56,6 +55,7 @@ class Table:
         self._shortest = shortest
         # On the coarse grid, widths add as squares, which leaves little to interpolate.
         self._shares, self._norm = (FINE_SHARES, 1) if len(parts) <= 2 else (COARSE_SHARES, 2)
+        self._grid = compiled_look_up.binned(self._shares)
         #: Each shape's row, counted from 1.
         self._slots = np.zeros((len(kinds), *[len(self._shares)] * (len(parts) - 1)), np.int32)
         # For each shape: the errors at each score's p-value, the quantiles, and their log density.
@@ -115,7 +115,7 @@ class Table:
         complete = compiled_look_up.kernel(*kind, ROW)(
             tuple(compiled_look_up.periodic(operand, out.shape) for operand in operands),
             compiled_look_up.periodic(self._kind, out.shape, np.int64),
-            _GRID,
+            self._grid,
             table,
             from_peak,
             out.reshape(-1),
@@ -175,7 +175,9 @@ class _Laws:
             total = total + np.abs(width)
             self.scale = total if table._norm == 1 else np.hypot(self.scale, width)
             share = np.nan_to_num(width / total)
-            position = np.interp(share, shares, np.arange(len(shares)))
+            step = compiled_look_up.steps_below(table._grid, share)
+            left, right = table._grid[0].take(step), table._grid[0][1:].take(step)
+            position = step + (share - left) / (right - left)
             step = position.astype(np.intp)
             corners = [corner * len(shares) + step for corner in corners]
             if (between := position > step).any():

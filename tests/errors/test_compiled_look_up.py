@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from pymc_falsify.errors import tabulated
+from pymc_falsify.errors import compiled_look_up, tabulated
 from pymc_falsify.errors.convolution import SCORES
 
 UNIFORM = stats.norm.cdf(SCORES)
@@ -41,13 +41,6 @@ def test_shapes_that_are_new_are_computed_after_compiling_too(monkeypatch):
     np.testing.assert_array_equal(*found)
 
 
-def test_no_bin_of_shares_holds_two_steps_of_the_grid():
-    _, steps = tabulated._GRID
-    quarters = steps.reshape(4, -1)
-    assert np.abs(np.diff(quarters)).max() == 1
-    assert quarters[:, 0].tolist() == [256, 511, 255, 0]
-
-
 @pytest.mark.slow
 def test_gaussian_rules_and_small_tables_compile_nothing():
     code = """
@@ -59,3 +52,11 @@ pf.ErrorSidak(pf.combine_errors(1.0, pm.Uniform.dist(-1, 2))).keeps(table[:100],
 assert "numba" not in sys.modules
 """
     subprocess.run([sys.executable, "-c", code], check=True)
+
+
+@pytest.mark.parametrize("shares", [tabulated.FINE_SHARES, tabulated.COARSE_SHARES])
+def test_the_bins_find_the_step_that_bisection_finds(shares):
+    beside = [np.nextafter(shares, end) for end in (-1, 1)]
+    values = np.concatenate([shares, *beside, np.random.default_rng(0).uniform(-1, 1, 10_000)])
+    found = compiled_look_up.steps_below(compiled_look_up.binned(shares), values)
+    np.testing.assert_array_equal(found, np.searchsorted(shares, values, "right") - 1)
