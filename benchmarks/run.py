@@ -15,8 +15,8 @@ from versions import BASELINE, ROOT, measured
 
 SAVED = ROOT / "build" / "bench.json"
 MODULES = [
-    *("answers", "interfaces", "solver", "emulation", "studies", "chains", "rules", "solver_peers"),
-    *("gradient", "solver_taylor", "errors", "table", "placement", "external", "store", "hard"),
+    *("interfaces", "solver", "answers", "studies", "chains", "rules", "solver_peers", "gradient"),
+    *("solver_taylor", "external", "errors", "table", "placement", "store", "hard", "emulation"),
 ]
 EXACT_PEERS = ["BlackJAX SMC", "stock sample_smc", "nautilus"]
 #: Each row's label, our tool, its peers, and the figure that is compared.
