@@ -358,7 +358,7 @@ class Tuning:
     #: Below these, the next fit is thorough, and its seeds are moved again first.
     thorough_efficiency: float = 0.035
     poor_efficiency: float = 0.015
-    #: In units of the usual batch.
+    #: In units of the usual batch: the limit on a round's first, and those on its later ones.
     largest_first_batch: int = 3
     batches: tuple[float, float] = (0.1, 4.0)
     #: Each aims a little beyond the wanted size, so that few more are needed.

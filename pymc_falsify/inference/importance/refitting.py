@@ -33,6 +33,7 @@ class Refitter:
     _latest: Array = field(default_factory=lambda: np.zeros(0))
 
     def learn_from(self, past: Round) -> None:
+        """Add a round that will draw no more. Change the seeds before this, not after."""
         own = Particles.join(past.batches)
         earlier = [np.log(each.n_drawn) + each.log_density(own) for each in self._rounds]
         self._rounds.append(past)

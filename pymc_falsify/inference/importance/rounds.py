@@ -59,7 +59,7 @@ class Round:
         return bool(np.mean(log_weights > np.log(limit)) <= TUNING.unseen_share)
 
     def spread_draws(self, n: int, rng: np.random.Generator) -> Particles:
-        """Some of its draws, chosen by the root of their weights. None if none has a weight."""
+        """`n` of its draws, chosen by the root of their weights, if any has a weight."""
         rows = resample(self.log_weights / 2, n, rng) if len(self.places) else self.places
         return Particles.join(self.batches)[rows]
 

@@ -12,13 +12,13 @@ import numpy as np
 
 from pymc_falsify.graph.batching import MIN_SIMULATED_ROWS
 from pymc_falsify.graph.contracts import Array
-from pymc_falsify.graph.cost import Fit
+from pymc_falsify.graph.cost import Cost, Fit
 from pymc_falsify.inference.evaluator import Evaluator
 from pymc_falsify.inference.optimize import steps
 from pymc_falsify.inference.optimize.steps import Optima
 from pymc_falsify.inference.tuning import TUNING
 
-#: Numbers in the Jacobians that are held at one time, so that they stay in cache.
+#: Numbers in the Jacobians that are held at one time.
 BLOCK_ELEMENTS = 2**19
 
 #: Of a fit, and of the starts that its rows belong to.
@@ -63,15 +63,20 @@ def descend(
         if not len(active):
             break
         horizon = np.where(growing, horizons[min(iteration, len(horizons) - 1)], 1)
-        per_start = (size + 1) * max(sum(cost.record_lengths), size)
-        per_block = max(BLOCK_ELEMENTS // per_start, math.ceil(MIN_SIMULATED_ROWS / (size + 1)))
-        for rows in np.array_split(active, math.ceil(len(active) / per_block)):
+        for rows in in_blocks(cost, active, size + 1):
             with np.errstate(all="ignore"):
                 damping[rows], progress = _iterate(
                     evaluator, optima, rows, damping[rows], horizon[rows], goal
                 )
             setbacks[rows] = np.where(progress > 0, 0, setbacks[rows] - progress)
     return optima
+
+
+def in_blocks(cost: Cost, starts: Array, n_variants: int) -> list[Array]:
+    """Parts of `starts` whose features stay in cache, unless so few would leave SIMD lanes idle."""
+    per_start = n_variants * max(sum(cost.record_lengths), len(cost.columns))
+    per_block = max(BLOCK_ELEMENTS // per_start, math.ceil(MIN_SIMULATED_ROWS / n_variants))
+    return np.array_split(starts, math.ceil(len(starts) / per_block))
 
 
 def linearise(

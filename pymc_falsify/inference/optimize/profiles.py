@@ -10,6 +10,7 @@ import numpy as np
 from pymc_falsify.graph.contracts import Array
 from pymc_falsify.graph.particles import Particles
 from pymc_falsify.inference.evaluator import Evaluator
+from pymc_falsify.inference.optimize.levenberg_marquardt import in_blocks
 from pymc_falsify.inference.proposals.mixture import Mixture
 from pymc_falsify.inference.proposals.shear import Shear
 from pymc_falsify.inference.proposals.transforms import Chain
@@ -35,13 +36,10 @@ def profile_fits(evaluator: Evaluator, mixture: Mixture, particles: Particles) -
         inside = np.isfinite(space.log_prior(probes)).reshape(offsets.shape[:2]).all(axis=1)
         if not inside.any():
             break
-        fits = evaluator.fits(probes.reshape(offsets.shape)[inside])
-        features, slopes = (part[:, 1:] - part[:, :1] for part in fits[1:])
-        curvature, gradient = (
-            np.nan_to_num(features @ each.mT, posinf=0, neginf=0)
-            for each in (slopes, fits.slopes[:, :1])
+        blocks = in_blocks(
+            evaluator.target.cost, probes.reshape(offsets.shape)[inside], offsets.shape[1]
         )
-        steps = -np.linalg.pinv(curvature) @ gradient
+        steps = np.concatenate([_gauss_newton_steps(evaluator, block) for block in blocks])
         points, offsets, cells = points[inside], offsets[inside], cells[inside]
         points = points + (steps * offsets[:, 1:]).sum(axis=1)
         settled = np.abs(steps).max(axis=(1, 2)) * TUNING.profile_probe < TUNING.settled_profile
@@ -51,6 +49,17 @@ def profile_fits(evaluator: Evaluator, mixture: Mixture, particles: Particles) -
     shortfall = evaluator.target.shortfall
     worst, best = shortfall(particles).max(), shortfall(evaluator.closest)[0]
     return fitted.points[shortfall(fitted) <= worst + TUNING.profile_slack * (worst - best)]
+
+
+def _gauss_newton_steps(evaluator: Evaluator, probes: Array) -> Array:
+    """From each row's first point, in multiples of the offsets of its other points."""
+    fits = evaluator.fits(probes)
+    features, slopes = (part[:, 1:] - part[:, :1] for part in fits[1:])
+    curvature, gradient = (
+        np.nan_to_num(features @ each.mT, posinf=0, neginf=0)
+        for each in (slopes, fits.slopes[:, :1])
+    )
+    return -np.linalg.pinv(curvature) @ gradient
 
 
 def _across(transform: Chain, sample: Array, points: Array) -> Array:
