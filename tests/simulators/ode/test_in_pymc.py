@@ -115,6 +115,8 @@ def test_nuts_matches_stan_on_lynx_and_hare(sampler):
         sigma = pm.math.stack([pm.LogNormal(name, -1, 1) for name in names[6:]])
         z = ode([0, *data["ts"]], **{name: model[name] for name in names[:6]})
         pm.LogNormal("y", pm.math.log(z), sigma, observed=[data["y_init"], *data["y"]])
-        options = {"init": "adapt_diag"} if sampler == "pymc" else {}
+        # From a jittered start, a chain may linger at a wrong period.
+        unjittered = {"compile_kwargs": {"jitter_rvs": set()}}
+        options = {"init": "adapt_diag"} if sampler == "pymc" else unjittered
         idata = pm.sample(4000, chains=4, initvals=means, nuts_sampler=sampler, **options, **QUIET)
     assert_matches(idata, means, {name: values.std() for name, values in draws.items()}, ess=2000)
