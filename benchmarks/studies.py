@@ -2,7 +2,8 @@
 
 python benchmarks/studies.py
 
-It uses the paper's earthquake records if they are at hand, and otherwise synthetic ones.
+The earthquakes are the example's synthetic ones. On the paper's records, version 0.1.0 stops with a
+singular matrix on some processors.
 """
 
 import subprocess
@@ -12,16 +13,12 @@ import time
 
 import numpy as np
 from timing import print_figures
-from versions import BASELINE, ROOT, environment, tree
-
-RECORDS = ROOT.parent / "shared" / "data" / "ground_motion"
-QUAKES = ["elcentro_3p417_ms2.txt,units=m/s2,dt=0.02", "CITOW2.RAW,channel=90"]
+from versions import BASELINE, environment, tree
 
 
 def building(baseline):
     """Its seconds, and the standard errors of the classes that it samples."""
-    quakes = [RECORDS / quake for quake in QUAKES if RECORDS.is_dir()]
-    command = [sys.executable, tree(baseline) / "examples" / "building.py", *quakes]
+    command = [sys.executable, tree(baseline) / "examples" / "building.py"]
     with tempfile.TemporaryDirectory() as folder:
         start = time.perf_counter()
         output = subprocess.check_output(command, cwd=folder, env=environment(baseline), text=True)

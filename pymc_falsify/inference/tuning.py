@@ -133,6 +133,8 @@ class Tuning:
     long_record: int = 8
     #: One descent in so many has no horizon.
     whole_record_every: int = 3
+    #: Jacobians that differ by less than this share differ only by the rounding of their probes.
+    linear_change: float = 1e-8
 
     # BFGS, which needs more steps since it learns its curvature on the way.
     max_opaque_iterations: int = 110

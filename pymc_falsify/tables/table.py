@@ -1,6 +1,7 @@
 """Falsify a finished table of runs."""
 
 from dataclasses import dataclass
+from operator import methodcaller
 from typing import Any
 
 import numpy as np
@@ -17,6 +18,7 @@ from pymc_falsify.graph.contracts import Array
 from pymc_falsify.misses import N_REPORTED, count_misses, describe_limits, describe_misses
 from pymc_falsify.tables import columns
 from pymc_falsify.tables.columns import Runs
+from pymc_falsify.threads import thread_map
 from pymc_falsify.weights import normalized, resample
 
 #: The name of the term, in `observed_data`, `predictions` and `misses`.
@@ -180,8 +182,9 @@ def _scan(runs: Runs, falsifier: Any) -> _Scan:
         survives = log_weight > -np.inf
         if survives.any():
             kept = block if survives.all() else block[survives]
-            np.fmin(sensors["minimum"], np.fmin.reduce(kept), out=sensors["minimum"])
-            np.fmax(sensors["maximum"], np.fmax.reduce(kept), out=sensors["maximum"])
+            least, most = thread_map(methodcaller("reduce", kept), [np.fmin, np.fmax])
+            np.fmin(sensors["minimum"], least, out=sensors["minimum"])
+            np.fmax(sensors["maximum"], most, out=sensors["maximum"])
         if not falsifier.exact:
             # A diverged run may have no bounds, and says nothing about the sensors.
             falsified = ~survives & np.isfinite(discrepancy)

@@ -28,7 +28,7 @@ def find_modes(evaluator: Evaluator, prior: Particles, n_starts: int, given: Arr
         return Modes.none(space)
     candidates = prior[np.isfinite(prior.log_weight)]
     best = candidates.points[best_first(evaluator, candidates)[: TUNING.least_starts]]
-    opaque, modes = is_opaque(evaluator, best), Modes.none(space)
+    (opaque, linear), modes = _kind_of_cost(evaluator, best), Modes.none(space)
     optima, centre, n_peaks = modes.optima, modes.optima, 0
     extra = space.draw_rare(n_starts, evaluator.rng)
     if given is not None:
@@ -42,8 +42,8 @@ def find_modes(evaluator: Evaluator, prior: Particles, n_starts: int, given: Arr
             break
         chosen = choose_starts(evaluator, candidates, n, modes)
         starts = np.vstack([candidates.points[chosen], extra])
-        # Horizons avoid local optima, so they are no use once all descents have ended together.
-        optima += descend(evaluator, starts, opaque, horizons=len(modes.optima) != 1)
+        # Horizons avoid local optima. There are none to avoid if all descents end together.
+        optima += descend(evaluator, starts, opaque, not linear and len(modes.optima) != 1)
         candidates, extra = candidates[np.delete(np.arange(len(candidates)), chosen)], extra[:0]
         if not np.isfinite(optima.costs).any():
             break
@@ -121,16 +121,21 @@ def descend(evaluator: Evaluator, starts: Array, opaque: bool, horizons: bool) -
 
 
 @np.errstate(all="ignore")
-def is_opaque(evaluator: Evaluator, points: Array) -> bool:
-    """Whether the cost's features are too few, or enter it too plainly, to show its curvature."""
+def _kind_of_cost(evaluator: Evaluator, points: Array) -> tuple[bool, bool]:
+    """Whether it is opaque, and whether its features are linear in the parameters.
+
+    An opaque cost's features are too few, or enter it too plainly, to show its curvature.
+    """
     cost = evaluator.target.cost
     _, jacobian, slope_changes = levenberg_marquardt.linearise(evaluator, points, 0)
+    change, size = (np.abs(each).max(initial=0) for each in (jacobian - jacobian[0], jacobian))
+    linear = bool(change < TUNING.linear_change * size)
     if cost.is_least_squares or cost.n_residuals:
-        return False
+        return False, linear
     curvatures = (jacobian * slope_changes).sum(axis=2)[:, ~cost.is_nuisance]
     straight = np.mean(np.nan_to_num(curvatures) == 0) > 0.5
     few = 0 < sum(cost.record_lengths) < np.count_nonzero(~cost.is_nuisance)
-    return bool(straight or (few and not cost.has_predictions))
+    return bool(straight or (few and not cost.has_predictions)), linear
 
 
 def _mode_temperature(evaluator: Evaluator, optima: Optima) -> float:
