@@ -65,8 +65,9 @@ DENSE = (
 FUNCTION_COST, INTERPOLATION_COST = 20, 10
 #: Particles times grid points in one call of a kernel, which Ctrl-C cannot interrupt.
 MAX_SHARE = 2**21
-#: The least work that repays waking a thread.
-THREAD_SECONDS = 2e-4
+#: The least work that repays a thread. Waking it, and passing the GIL to and fro, costs a virtual
+#: machine from 0.3 to 1 ms in each batch.
+THREAD_SECONDS = 1e-3
 #: The work in one piece of a shared batch. Python's part of it is then about a hundredth.
 PIECE_SECONDS = 1e-3
 #: More pieces for each thread would hardly balance them better.
@@ -146,8 +147,15 @@ class Solver:
 
     def _spread(self, descend: Callable[..., tuple[Array, Array]], size: int, points: int) -> None:
         """Solve that many rows, on as many threads as they can keep busy."""
-        rows, start = np.arange(size, dtype=float), time.perf_counter()
-        block = self._block
+        rows, block, durations = np.arange(size, dtype=float), self._block, list[float]()
+
+        def timed(*arguments: Any, **options: Any) -> tuple[Array, Array]:
+            # A thread's idle time is left out, or else sharing would seem to call for more of it.
+            start = time.perf_counter()
+            left = descend(*arguments, **options)
+            durations.append(time.perf_counter() - start)
+            return left
+
         blocks = math.ceil(size / block)
         seconds = blocks * points * self._pace
         threads = min(blocks, int(seconds / THREAD_SECONDS))
@@ -156,15 +164,15 @@ class Solver:
         if threads > 1:
             pieces = max(pieces, min(math.ceil(seconds / threads / PIECE_SECONDS), MAX_PIECES))
         if threads > 1 and not self.problem.sensitivities:
-            attempt = partial(descend, tries=1)
+            attempt = partial(timed, tries=1)
             share(rows, attempt, len(self.ladder), threads, pieces * threads, block)
         elif threads * pieces > 1:
             # A particle's sensitivities all write its values, so they stay on one thread.
             length = block * math.ceil(size / threads / pieces / block)
-            thread_map(descend, [rows[first : first + length] for first in range(0, size, length)])
+            thread_map(timed, [rows[first : first + length] for first in range(0, size, length)])
         else:
-            descend(rows)
-        self._pace = threads * (time.perf_counter() - start) / (blocks * points)
+            timed(rows)
+        self._pace = sum(durations) / (blocks * points)
 
 
 def descent(problem: Problem, ladder: tuple[Rung, ...], call: Any) -> Callable[..., int]:
