@@ -3,7 +3,7 @@
 Lengths are in units of a parameter's prior spread, and costs are minus log likelihoods.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 
 @dataclass(frozen=True)
@@ -19,6 +19,8 @@ class FitTuning:
     halo_share: float
     #: The weight of the optimiser's modes, even where the fit covers them.
     mode_share: float
+    #: The least effective size for each component.
+    effective_per_component: float = 1.0
 
 
 @dataclass(frozen=True)
@@ -290,6 +292,8 @@ class Tuning:
     # Mixtures.
     move_fit: FitTuning = FitTuning(2000, 100, 8, 0.05, 0.0, 0.08)
     importance_fit: FitTuning = FitTuning(3000, 400, 12, 0.25, 0.3, 0.04)
+    #: Under a stochastic simulator, further components would follow its lucky draws.
+    noisy_fit: FitTuning = replace(importance_fit, effective_per_component=100.0)
     #: For an ordinary fit, and a thorough one.
     max_components: tuple[int, int] = (12, 40)
     #: A component needs these points, and these for each entry of its covariance.
@@ -351,7 +355,9 @@ class Tuning:
     #: Pilots only teach the next fit. They stop once they cost as much as the sample itself would.
     max_pilots: int = 6
     #: Fewer effective draws of a stochastic simulator show less than its seeds do.
-    teaching_size: int = 100
+    teaching_size: int = 40
+    #: Its pilot needs the first of these shares of the wanted size, and is kept from the second.
+    noisy_pilot_shares: tuple[float, float] = (0.04, 0.25)
     #: A pilot draws this share of the wanted size, within the usual limits on a batch.
     pilot_share: float = 0.5
     #: After the first pilots, a thorough fit is due while so few of the live draws are effective.

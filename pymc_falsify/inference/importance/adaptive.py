@@ -52,7 +52,8 @@ def reweight(
     stochastic = evaluator.target.is_stochastic
     hints = modes.hints(evaluator, seeds, level, TUNING.max_modes)
     refitter = Refitter(evaluator, level, hints, seeds, log_evidence)
-    latest = _after_pilots(refitter, modes, wanted, batch) if adapt else refitter.next_round()
+    piloted = adapt and not stochastic
+    latest = _after_pilots(refitter, modes, wanted, batch) if piloted else refitter.first_round()
     # Replicates cost more in more dimensions, so a lower efficiency is then still the better way.
     dimension = max(evaluator.target.space.dimension, 2 * TUNING.few_dimensions)
     least_efficiency = TUNING.least_efficiency * 2 * TUNING.few_dimensions / dimension
@@ -62,14 +63,17 @@ def reweight(
         if latest.n_drawn:
             missing = TUNING.overshoot * wanted / max(latest.effective, 1) - 1
             n = int(np.clip(missing * latest.n_drawn, *np.multiply(TUNING.batches, batch)))
-        examples, trustworthy = latest.draw(evaluator, level, n), latest.is_trustworthy()
+        examples = latest.draw(evaluator, level, n)
+        trustworthy = (latest.effective >= wanted or not stochastic) and latest.is_trustworthy()
         covered = not trustworthy or stochastic or latest.covers(level, refitter.seeds, wanted)
         if sound := trustworthy and covered and latest.effective >= wanted:
             evaluator.refuse_unsolved(latest.n_unfinished, len(latest.places))
             break
         if stochastic:
-            # The simulator's own noise sets the efficiency, so only more draws can help.
+            # The simulator's own noise limits the efficiency, so one refit is all that can help.
             evaluator.require((wanted / (latest.effective + 3) - 1) * latest.n_drawn / 3)
+            if n_rounds == 1 and _is_noisy_pilot(latest, wanted):
+                latest, n_rounds = refitter.round_after(latest), 2
             continue
         hopeless = not covered or min(latest.effective, wanted) < least_efficiency * latest.n_drawn
         if adapt and n_rounds < TUNING.max_rounds and (hopeless or _should_refit(latest, n_rounds)):
@@ -81,12 +85,11 @@ def reweight(
                 drawn = latest.spread_draws(len(refitter.seeds) // 2, evaluator.rng)
                 starts = Particles.join([refitter.seeds, drawn])
                 refitter.seeds = spread_out(evaluator, starts, level, modes, n_spread * batch // 2)
-            refitter.learn_from(latest)
-            latest, n_rounds = refitter.next_round(from_seeds_alone=spread), n_rounds + 1
+            latest, n_rounds = refitter.round_after(latest, from_seeds_alone=spread), n_rounds + 1
         elif hopeless:
             break
     se = standard_error(max(latest.effective, 1), latest.n_drawn)
-    weighted = Particles.join(latest.batches), latest.log_weights, latest.places, latest.n_drawn
+    weighted = latest.particles, latest.log_weights, latest.places, latest.n_drawn
     estimate = Estimate("importance", latest.mixture, hints, *weighted, se)
     log_weights = level.log_density(refitter.seeds) - latest.log_density(refitter.seeds)
     remote = log_weights > np.median(log_weights) + TUNING.unreachable_log_weight
@@ -96,15 +99,8 @@ def reweight(
 
 def _after_pilots(refitter: Refitter, modes: Modes, wanted: float, batch: int) -> Round:
     """The first round that is efficient, or that small samples could not improve in time."""
-    evaluator, latest = refitter.evaluator, refitter.next_round()
+    evaluator, latest = refitter.evaluator, refitter.first_round()
     size = int(np.clip(TUNING.pilot_share * wanted, batch / 2, 2 * batch))
-    if evaluator.target.is_stochastic:
-        # Noisy weights teach little: enough for one refit, and only if many of them count.
-        latest.draw(evaluator, refitter.level, size)
-        if TUNING.teaching_size <= latest.effective < TUNING.good_efficiency * size:
-            refitter.learn_from(latest)
-            return refitter.next_round()
-        return latest
     for n_pilots in range(1, TUNING.max_pilots + 1):
         latest.draw(evaluator, refitter.level, size)
         efficient = latest.efficiency >= TUNING.good_efficiency
@@ -115,9 +111,15 @@ def _after_pilots(refitter: Refitter, modes: Modes, wanted: float, batch: int) -
             refitter.guides.append(profile_fits(evaluator, latest.mixture, sample))
         uneven = latest.effective < TUNING.uneven_efficiency * len(latest.places)
         refitter.thorough |= uneven and n_pilots > TUNING.rough_pilots
-        refitter.learn_from(latest)
-        latest = refitter.next_round()
+        latest = refitter.round_after(latest)
     return latest
+
+
+def _is_noisy_pilot(latest: Round, wanted: float) -> bool:
+    """Whether its effective draws are enough to teach a better mixture, and few enough to drop."""
+    least, most = np.multiply(TUNING.noisy_pilot_shares, wanted)
+    teaches = max(least, TUNING.teaching_size) <= latest.effective < most
+    return teaches and latest.efficiency < TUNING.good_efficiency
 
 
 def _should_refit(latest: Round, n_rounds: int) -> bool:

@@ -26,51 +26,54 @@ class Refitter:
     guides: list[Array] = field(default_factory=list)
     thorough: bool = False
     _rounds: list[Round] = field(default_factory=list)
-    _batches: list[Particles] = field(default_factory=list)
     #: At each of their draws, the log of how often all those rounds together would draw there.
     _log_rates: Array = field(default_factory=lambda: np.zeros(0))
-    #: The last round's log density at the seeds, and then at those draws.
-    _latest: Array = field(default_factory=lambda: np.zeros(0))
 
-    def learn_from(self, past: Round) -> None:
-        """Add a round that will draw no more. Change the seeds before this, not after."""
-        own = Particles.join(past.batches)
+    def first_round(self) -> Round:
+        """From the seeds alone."""
+        information = self.level.log_factor(self.seeds).mean() - self.log_evidence
+        return self._fitted(self.seeds, np.full(len(self.seeds), 1 / len(self.seeds)), information)
+
+    def round_after(self, past: Round, from_seeds_alone: bool = False) -> Round:
+        """Having learnt from a round that will draw no more."""
+        level, seeds, own = self.level, self.seeds, past.particles
         earlier = [np.log(each.n_drawn) + each.log_density(own) for each in self._rounds]
         self._rounds.append(past)
-        self._batches.append(own)
+        particles = Particles.join([seeds, *(each.particles for each in self._rounds)])
+        drawn, latest = particles[len(seeds) :], past.log_density(particles)
         known = np.append(self._log_rates, log_sum(np.reshape(earlier, (len(earlier), len(own)))))
-        self._latest = past.log_density(Particles.join([self.seeds, *self._batches]))
-        self._log_rates = np.logaddexp(
-            known, np.log(past.n_drawn) + self._latest[len(self.seeds) :]
-        )
-
-    def next_round(self, from_seeds_alone: bool = False) -> Round:
-        level, seeds = self.level, self.seeds
-        particles, weights = seeds, np.full(len(seeds), 1 / len(seeds))
-        information = level.log_factor(seeds).mean() - self.log_evidence
-        if len(self._log_rates) and not from_seeds_alone:
-            particles = Particles.join([seeds, *self._batches])
-            drawn = particles[len(seeds) :]
-            # Under the joint mixture of all rounds, a draw that one round made rarely is not
-            # overweighted if another makes it often.
-            log_weights = level.log_density(drawn) - self._log_rates
-            information = normalized(log_weights) @ level.log_factor(drawn) - log_sum(log_weights)
-            pooled = _flattened(log_weights)
-            share = 1 / (1 + len(seeds) / TUNING.particles_per_draw * (pooled @ pooled))
-            weights = np.append((1 - share) * weights, share * pooled)
+        self._log_rates = np.logaddexp(known, np.log(past.n_drawn) + latest[len(seeds) :])
+        if from_seeds_alone or not len(drawn):
+            return self.first_round()
+        # Under the joint mixture of all rounds, a draw that one round made rarely is not
+        # overweighted if another makes it often.
+        log_weights = level.log_density(drawn) - self._log_rates
+        information = normalized(log_weights) @ level.log_factor(drawn) - log_sum(log_weights)
+        # Under noise a large weight is luck. It needs no flattening, and shows no thin place.
+        noisy = self.evaluator.target.is_stochastic
+        pooled = normalized(log_weights) if noisy else _flattened(log_weights)
+        worth = len(seeds.distinct() if noisy else seeds) / TUNING.particles_per_draw
+        share = 1 / (1 + worth * (pooled @ pooled))
+        weights = np.append(np.full(len(seeds), (1 - share) / len(seeds)), share * pooled)
+        if not noisy:
             # The variance comes from where the last mixture is thin, so the fit leans that way.
-            thinness = level.log_density(particles) - self._latest
+            thinness = level.log_density(particles) - latest
             weights = _flattened(TUNING.thinness_power * thinness, weights)
+        return self._fitted(particles, weights, information)
+
+    def _fitted(self, particles: Particles, weights: Array, information: float) -> Round:
+        """`information` is the level's divergence from the prior."""
         points = np.vstack([particles.points, *self.guides])
         n_guides = len(points) - len(particles)
         weights = np.append(weights, np.full(n_guides, TUNING.guide_share / max(n_guides, 1)))
+        tuning = TUNING.noisy_fit if self.evaluator.target.is_stochastic else TUNING.importance_fit
         mixture = fit_mixture(
-            points, weights, self.hints, TUNING.importance_fit, self.thorough, self.evaluator.rng
+            points, weights, self.hints, tuning, self.thorough, self.evaluator.rng
         )
         # A target that fills much of the prior is best drawn from the prior itself.
         filled = float(np.exp(-max(information, 0)))
         prior_share = 1.0 if filled > 0.5 else max(filled / 2, TUNING.least_prior_share)
-        return Round(mixture, prior_share, seeds.log_prior.min() - TUNING.negligible_log_prior)
+        return Round(mixture, prior_share, self.seeds.log_prior.min() - TUNING.negligible_log_prior)
 
 
 def _flattened(log_factors: Array, weights: Array | float = 1.0) -> Array:

@@ -26,10 +26,12 @@ class Round:
     batches: list[Particles] = field(default_factory=list)
     places: Array = field(default_factory=lambda: np.zeros(0, dtype=int))
     log_weights: Array = field(default_factory=lambda: np.zeros(0))
+    effective: float = 0.0
 
     @property
-    def effective(self) -> float:
-        return effective_size(self.log_weights)
+    def particles(self) -> Particles:
+        """Those with any weight."""
+        return Particles.join(self.batches)
 
     @property
     def efficiency(self) -> float:
@@ -61,7 +63,7 @@ class Round:
     def spread_draws(self, n: int, rng: np.random.Generator) -> Particles:
         """`n` of its draws, chosen by the root of their weights, if any has a weight."""
         rows = resample(self.log_weights / 2, n, rng) if len(self.places) else self.places
-        return Particles.join(self.batches)[rows]
+        return self.particles[rows]
 
     def log_density(self, particles: Particles) -> Array:
         if self.prior_share == 1:
@@ -82,6 +84,7 @@ class Round:
         self.places = np.append(self.places, self.n_drawn + places)
         log_weights = level.log_density(alive) - self.log_density(alive)
         self.log_weights = np.append(self.log_weights, log_weights)
+        self.effective = effective_size(self.log_weights)
         self.n_drawn += n
         self.n_unfinished += int(particles.unfinished.sum())
         return particles

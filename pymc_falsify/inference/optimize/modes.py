@@ -30,6 +30,9 @@ class Modes:
     symmetry: Symmetry
     #: How many descents reached any mode that matters.
     n_reaching: int = 0
+    #: The standard deviation of a stochastic simulator's cost at the best fit. It widens a mode
+    #: about as much as that temperature would.
+    noise: float = 0.0
     #: At the best fit: the gradient of each prediction in units of its error, and one over that
     #: error's variance.
     facets: Array | None = None
@@ -124,7 +127,7 @@ class Modes:
         """That at which the best mode has the typical cost of `sample`, by equipartition,
         or that of the `level` itself if it is lower."""
         if not evaluator.target.terms:
-            return 1 / max(level.beta, 1e-300)
+            return 1 / max(level.beta, 1e-300) + self.noise
         chosen = sample[:: max(1, len(sample) // TUNING.n_checked)][: TUNING.n_checked]
         costs, best = evaluator.fits(chosen.points[:, None]).cost[:, 0], self.optima.costs.argmin()
         if not np.isfinite(costs).all():

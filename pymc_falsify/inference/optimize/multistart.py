@@ -11,6 +11,7 @@ import numpy as np
 
 from pymc_falsify.graph.contracts import Array
 from pymc_falsify.graph.particles import Particles
+from pymc_falsify.graph.target import Target
 from pymc_falsify.inference.evaluator import Evaluator, Unfinished
 from pymc_falsify.inference.optimize import levenberg_marquardt, quasi_newton
 from pymc_falsify.inference.optimize.modes import Modes
@@ -47,7 +48,8 @@ def find_modes(evaluator: Evaluator, prior: Particles, n_starts: int, given: Arr
         candidates, extra = candidates[np.delete(np.arange(len(candidates)), chosen)], extra[:0]
         if not np.isfinite(optima.costs).any():
             break
-        temperature = _mode_temperature(evaluator, optima)
+        noise = _noise(evaluator, optima)
+        temperature = _mode_temperature(evaluator.target, optima, noise)
         modes = Modes.cluster(space, optima, modes.symmetry, temperature)
         if opaque:
             modes = _with_measured_curvature(evaluator, modes, temperature)
@@ -62,7 +64,7 @@ def find_modes(evaluator: Evaluator, prior: Particles, n_starts: int, given: Arr
             if symmetry is not modes.symmetry:
                 modes = Modes.cluster(space, optima, symmetry, temperature)
                 heavy, peaks = _classify(evaluator, modes, temperature)
-        modes = replace(modes, n_reaching=int(modes.hits[heavy].sum()))
+        modes = replace(modes, n_reaching=int(modes.hits[heavy].sum()), noise=noise)
         # By the Good-Turing estimate, as much is unseen as has been seen only once.
         unseen = normalized(modes.log_masses(space, temperature))[peaks & (modes.hits == 1)].sum()
         improved = optima.costs.min() < earlier_best - TUNING.heavy_log_mass * temperature
@@ -138,20 +140,22 @@ def _kind_of_cost(evaluator: Evaluator, points: Array) -> tuple[bool, bool]:
     return bool(straight or (few and not cost.has_predictions)), linear
 
 
-def _mode_temperature(evaluator: Evaluator, optima: Optima) -> float:
+def _noise(evaluator: Evaluator, optima: Optima) -> float:
+    if not evaluator.target.is_stochastic:
+        return 0.0
+    costs = evaluator.fits(optima.points[[[optima.costs.argmin()]] * TUNING.n_checked]).cost
+    return float(np.std(np.where(np.isfinite(costs), costs, optima.costs.min())))
+
+
+def _mode_temperature(target: Target, optima: Optima, noise: float) -> float:
     """The rise in cost, per nat of mass, by which optima are told apart and weighed."""
-    target, noise = evaluator.target, 0.0
-    if target.is_stochastic:
-        # Each descent ends at the optimum of its own noise, so they scatter that much more.
-        costs = evaluator.fits(optima.points[[[optima.costs.argmin()]] * TUNING.n_checked]).cost
-        noise = TUNING.noise_temperature * np.std(
-            np.where(np.isfinite(costs), costs, optima.costs.min())
-        )
+    # Each descent ends at the optimum of its own noise, so they scatter that much more.
+    scatter = TUNING.noise_temperature * noise
     if not target.terms:
-        return float(1 + noise)
+        return 1 + scatter
     # A falsified class is judged on the scale of its own misfit.
     misfit = max(1, 2 * optima.costs.min() / target.cost.n_residuals)
-    return float(TUNING.falsifier_temperature * misfit + noise)
+    return float(TUNING.falsifier_temperature * misfit + scatter)
 
 
 def _classify(evaluator: Evaluator, modes: Modes, temperature: float) -> tuple[Array, Array]:

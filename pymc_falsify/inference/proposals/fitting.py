@@ -99,7 +99,8 @@ def _fit_chart(
     whole = _ellipsoid(flat, weights)
     entries = dimension * (dimension + 3) * (1 + dimension / TUNING.costly_dimensions)
     needed = TUNING.points_per_component + TUNING.points_per_entry * entries
-    count = int(np.clip(size / needed, 1, TUNING.max_components[thorough]))
+    count = min(size / needed, 1 / (weights @ weights) / tuning.effective_per_component)
+    count = int(np.clip(count, 1, TUNING.max_components[thorough]))
     if count > 1 and hints.modes is not None and len(hints.modes) > TUNING.max_charts:
         peaks = int((hints.modes.weights > TUNING.own_component_share).sum())
         count = max(count, min(peaks, int(size / (TUNING.points_per_term * dimension))))
