@@ -18,6 +18,7 @@ from pytensor.tensor.basic import Alloc, ScalarFromTensor
 from pytensor.tensor.blockwise import Blockwise
 from pytensor.tensor.elemwise import Elemwise
 from pytensor.tensor.math import Sum
+from pytensor.tensor.random.basic import HalfNormalRV, normal
 from pytensor.tensor.random.op import RandomVariable
 from pytensor.tensor.special import LogSoftmax, Softmax
 from pytensor.tensor.variable import TensorVariable
@@ -54,6 +55,14 @@ def _broadcast_without_copy(graph: FunctionGraph, node: Apply) -> list[Variable]
     return [pt.second(np.zeros(shape, dtype=bool), node.inputs[0])]
 
 
+@node_rewriter([HalfNormalRV])
+def _fold_normal(graph: FunctionGraph, node: Apply) -> list[Variable]:
+    """The same draws as SciPy's, whose statistics take longer to import than a short run takes."""
+    rng, size, location, scale = node.inputs
+    advanced, draw = normal.make_node(rng, size, pt.zeros_like(location), scale).outputs
+    return [advanced, (location + abs(draw)).astype(node.outputs[1].dtype)]
+
+
 def vectorized(
     inputs: Sequence[TensorVariable],
     outputs: Sequence[TensorVariable],
@@ -62,7 +71,7 @@ def vectorized(
     graph = _private_copy([*inputs, *shared], outputs)
     dfs_rewriter(_unwrap, ignore_newtrees=False).rewrite(graph)
     # Before vectorising: afterwards the check would reduce over the whole batch.
-    simplifications = _drop_idle, _broadcast_without_copy
+    simplifications = _drop_idle, _broadcast_without_copy, _fold_normal
     dfs_rewriter(local_check_parameter_to_ninf_switch, *simplifications).rewrite(graph)
     if any(_may_lose_precision(node) for node in graph.apply_nodes):
         rewrite_graph(graph, include=("canonicalize", "stabilize"))

@@ -10,7 +10,14 @@ from pymc_falsify.graph.particles import Particles
 from pymc_falsify.inference.proposals.fitting import Hints
 from pymc_falsify.inference.proposals.mixture import Mixture
 from pymc_falsify.results import ChainStats, pool
-from pymc_falsify.weights import effective_size, log_sum, normalized, pareto_k, resample
+from pymc_falsify.weights import (
+    effective_size,
+    log_sum,
+    normalized,
+    pareto_k,
+    resample,
+    standard_error,
+)
 
 
 @dataclass(frozen=True)
@@ -46,6 +53,24 @@ class Estimate:
             places=np.append(self.places, self.n_drawn + other.places),
             n_drawn=self.n_drawn + other.n_drawn,
             se=pool(logs, errors)[1],
+        )
+
+    def with_prior_draws(self, draws: Particles, survives: Array) -> "Estimate":
+        """One sample of this and of some prior `draws`, for a target without weights.
+
+        Each survivor counts as much as one effective draw, so their effective sizes add up.
+        """
+        log_unit = log_sum(self.log_weights) - np.log(effective_size(self.log_weights))
+        n_drawn, worth = self.n_drawn + len(draws), len(draws) * np.exp(log_unit)
+        share, places = worth / (self.n_drawn + worth), np.flatnonzero(survives)
+        log_weights = np.append(self.log_weights, np.full(len(places), log_unit))
+        return replace(
+            self,
+            particles=Particles.join([self.particles, draws[places]]),
+            log_weights=log_weights + np.log(n_drawn / (self.n_drawn + worth)),
+            places=np.append(self.places, self.n_drawn + places),
+            n_drawn=n_drawn,
+            se=np.hypot((1 - share) * self.se, share * standard_error(len(places), len(draws))),
         )
 
     def resampled(self, n: int, rng: np.random.Generator) -> Particles:

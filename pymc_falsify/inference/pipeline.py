@@ -5,7 +5,7 @@ alone, so a checkpoint resumes by replaying it.
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
@@ -77,7 +77,7 @@ def infer(evaluator: Evaluator, settings: Settings, history: History) -> Outcome
         doubt = _beats_the_optimiser(evaluator, last.particles, optimised, modes)
         if is_final(last.level) or len(evaluator.survivors):
             history.stage = "reweighting"
-            estimate, examples = _measure(evaluator, last, modes, earlier, settings)
+            estimate, examples = _measure(evaluator, passed, modes, earlier, settings, accuracy)
             if earlier is not None:
                 changed = not estimate.agrees_with(earlier, TUNING.agreement)
                 doubt = "another search changed the evidence" if changed else None
@@ -171,11 +171,14 @@ def _draw_prior(evaluator: Evaluator, size: int) -> Particles:
 
 def _measure(
     evaluator: Evaluator,
-    last: Population,
+    passed: list[Population],
     modes: Modes,
     earlier: Estimate | None,
     settings: Settings,
+    accuracy: float,
 ) -> tuple[Estimate, Particles]:
+    """From the levels that a search has `passed`, having begun at that `accuracy`."""
+    prior, last = passed[0].particles, passed[-1]
     final, seeds, size = Level.final(evaluator.target), last.particles, settings.particles
     if not is_final(last.level):
         if evaluator.target.is_stochastic:
@@ -188,13 +191,17 @@ def _measure(
     if earlier is not None:
         seeds = Particles.join([seeds, earlier.resampled(len(seeds), evaluator.rng)])
     seeds = Particles.join([seeds, perturbed_fits(evaluator, modes, final, seeds)])
-    estimate, examples = measure(evaluator, final, seeds, modes, settings, last.log_evidence)
+    # The prior's survivors are independent draws of the answer, which need not be paid for twice.
+    survives = final.contains(prior) & (not evaluator.target.is_weighted)
+    survives &= evaluator.accuracy == accuracy
+    rest = replace(settings, draws=max(settings.draws - survives.sum() // settings.chains, 1))
+    estimate, examples = measure(evaluator, final, seeds, modes, rest, last.log_evidence)
     if estimate is None:
         raise Unfinished(
             "No proposal fits the posterior, and independent populations give evidences that "
             "cannot be reconciled. Narrow the priors, use fewer parameters, or pass more particles."
         )
-    return estimate, examples
+    return estimate.with_prior_draws(prior, survives) if survives.any() else estimate, examples
 
 
 def _beats_the_optimiser(

@@ -33,11 +33,29 @@ def by_rank(residuals: Residuals, values: Graph) -> Graph:
     """One of `values` for each residual: the first for the smallest p-value, and so on."""
 
     def deal(scores: Array, values: Array) -> tuple[Array]:
-        dealt = np.empty(scores.shape)
-        np.put_along_axis(dealt, np.argsort(-scores), values, -1)
-        return (dealt,)
+        rows = scores.reshape(-1, count := scores.shape[-1])
+        places = _rising_order(rows)
+        places += count * np.arange(len(rows))[:, None]
+        dealt = np.empty(rows.size)
+        dealt[places.reshape(scores.shape)] = values[..., ::-1]
+        return (dealt.reshape(scores.shape),)
 
     return Computed(deal, [residuals.extremeness.type.shape])(residuals.extremeness, values)
+
+
+def _rising_order(sizes: Array) -> Array:
+    """As `argsort`, at a fraction of its cost: each size is sorted with its index as its last bits.
+
+    Sizes that agree in all their other bits, which is to about twelve digits, keep their order.
+    """
+    count = sizes.shape[-1]
+    last_bits = 2 ** count.bit_length() - 1
+    keys = np.fmax(sizes, 0, dtype=float).view(np.int64)
+    keys &= ~last_bits
+    keys |= np.arange(count)
+    keys.sort()
+    keys &= last_bits
+    return keys
 
 
 def largest_by_rank(residuals: Residuals) -> Graph:
