@@ -49,8 +49,9 @@ def by_turns(module, wanted=""):
     """
     found = defaultdict(list)
     with _server(module, False) as ours, _server(module, True) as earlier:
-        plans = [json.loads(server.stdout.readline()) for server in (ours, earlier)]
-        for name, n_seeds in plans[0].items():
+        plan = json.loads(ours.stdout.readline())
+        earlier.stdout.readline()  # Nothing is timed until both have started.
+        for name, n_seeds in plan.items():
             for seed in range(n_seeds * (wanted in name)):
                 for label, server in ((name, ours), (f"{BASELINE}, {name}", earlier)):
                     print(json.dumps([name, seed]), file=server.stdin, flush=True)

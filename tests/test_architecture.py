@@ -98,6 +98,17 @@ def test_importing_the_package_loads_nothing_heavy():
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "[]"
 
 
+def test_a_fit_with_the_usual_priors_does_not_import_scipys_statistics():
+    code = (
+        "import sys, pymc as pm, pymc_falsify as pf\n"
+        "with pm.Model():\n"
+        "    pm.Normal('y', pm.Normal('x'), pm.HalfNormal('s'), observed=[0.1, 0.5, 0.3])\n"
+        "    pf.sample(100, random_seed=0, progressbar=False)\n"
+        "print('scipy.stats' in sys.modules)"
+    )
+    assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "False"
+
+
 def test_each_deferred_name_is_the_one_that_type_checkers_see():
     import pymc_falsify
 

@@ -7,7 +7,7 @@ because the compiler turns only the latter into SIMD code.
 
 from collections.abc import Callable
 from functools import cache
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -31,23 +31,36 @@ def column_guesses(row: Array) -> Array:
     return np.clip(np.searchsorted(row, middles) - 1, 1, _LAST_COLUMN - 1)
 
 
-def binned(shares: Array) -> tuple[Array, Array]:
-    """The grid with a stop after it, and each bin's lowest step. No bin may hold two steps."""
-    edges = (np.arange(_FIRST_BIN, _LAST_BIN + 2) << _DROPPED_BITS).view(float)
-    near, far = np.r_[0, edges[1:-1]], edges[1:]
-    lowest = np.concatenate([near, 1 - far, -far, near - 1])
-    return np.r_[shares, np.inf], (np.searchsorted(shares, lowest, "right") - 1).astype(np.int32)
+class Grid(NamedTuple):
+    """Rising shares with a stop after them, and each bin's lowest step. No bin may hold two."""
+
+    shares: Array
+    lowest: Array
+
+    @classmethod
+    def of(cls, shares: Array) -> "Grid":
+        edges = (np.arange(_FIRST_BIN, _LAST_BIN + 2) << _DROPPED_BITS).view(float)
+        near, far = np.r_[0, edges[1:-1]], edges[1:]
+        steps = np.searchsorted(shares, np.concatenate([near, 1 - far, -far, near - 1]), "right")
+        return cls(np.r_[shares, np.inf], (steps - 1).astype(np.int32))
+
+    @property
+    def n_steps(self) -> int:
+        return len(self.shares) - 1
+
+    def steps_below(self, values: Array) -> Array:
+        """The last step at or below each share, in a third of a bisection's time."""
+        size = np.abs(values)
+        steps = self.lowest.take(
+            _bin(values, np.asarray(np.minimum(size, 1 - size)).view(np.int64))
+        )
+        return steps.astype(np.intp) + (values >= self.shares[1:].take(steps))
 
 
-def steps_below(grid: tuple[Array, Array], values: Array) -> Array:
-    """The last step of a `binned` grid at or below each share, in a third of a bisection's time."""
-    (shares, lowest), size = grid, np.abs(values)
-    bits = np.asarray(np.minimum(size, 1 - size)).view(np.int64)
-    quarter = 2 * (values < 0) + (size > 0.5)
-    steps = lowest.take(
-        quarter * _N_SHARE_BINS + np.maximum((bits >> _DROPPED_BITS) - _FIRST_BIN, 0)
-    )
-    return steps.astype(np.intp) + (values >= shares[1:].take(steps))
+def _bin(share: Array, bits: Array) -> Array:
+    """Given the `bits` of the share's distance from 0 or ±1. The kernel compiles this too."""
+    quarter = 2 * (share < 0) + (np.abs(share) > 0.5)
+    return quarter * _N_SHARE_BINS + np.maximum((bits >> _DROPPED_BITS) - _FIRST_BIN, 0)
 
 
 def periodic(values: Any, shape: tuple[int, ...], dtype: type = float) -> tuple[Array, int]:
@@ -73,6 +86,7 @@ def kernel(varies: bool, density: bool, row_length: int) -> Callable[..., bool]:
     import numba
 
     index = np.uint64  # A signed index would be checked for wrapping round.
+    bin_of = numba.njit(inline="always")(_bin)
 
     @numba.njit(inline="always")
     def blended(row, below, above, weight, column):  # type: ignore[no-untyped-def]
@@ -115,9 +129,7 @@ def kernel(varies: bool, density: bool, row_length: int) -> Callable[..., bool]:
                     weights[i] = share = share if share == share else 0.0
                     distances[i] = min(abs(share), 1 - abs(share))
                 for i in range(n):
-                    quarter = 2 * (weights[i] < 0) + (abs(weights[i]) > 0.5)
-                    place = max((bits[i] >> _DROPPED_BITS) - _FIRST_BIN, 0)
-                    columns[i] = quarter * _N_SHARE_BINS + place
+                    columns[i] = bin_of(weights[i], bits[i])
                 for i in range(n):
                     step = steps[index(columns[i])]
                     columns[i] = step = step + (weights[i] >= shares[index(step + 1)])

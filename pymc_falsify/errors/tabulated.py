@@ -13,6 +13,7 @@ from threading import Lock
 import numpy as np
 
 from pymc_falsify.errors import compiled_look_up, convolution
+from pymc_falsify.errors.compiled_look_up import Grid
 from pymc_falsify.errors.convolution import LAST_SCORE, MEDIAN, SCORES, STEP
 from pymc_falsify.graph.contracts import Array
 
@@ -25,15 +26,15 @@ COMPILE_AFTER, VARYING_COST = 6 * 10**7, 4
 _work: Counter[tuple[bool, bool]] = Counter()
 
 
-def _shares(steps: int, crowding: int) -> Array:
+def _grid(steps: int, crowding: int) -> Grid:
     """Densest where one part is tiny: it then still decides the tail of a bounded other part."""
     even = np.linspace(-1, 1, 2 * steps + 1)
     size = np.abs(even) ** crowding
-    return np.sign(even) * size / (size + (1 - np.abs(even)) ** crowding)
+    return Grid.of(np.sign(even) * size / (size + (1 - np.abs(even)) ** crowding))
 
 
 #: The grid for one factor, and the coarser one along each of several.
-FINE_SHARES, COARSE_SHARES = _shares(256, 3), _shares(80, 2)
+FINE_GRID, COARSE_GRID = _grid(256, 3), _grid(80, 2)
 
 
 class Table:
@@ -54,10 +55,9 @@ class Table:
         self._parts = standard[np.unique(alike, return_index=True)[1]]
         self._shortest = shortest
         # On the coarse grid, widths add as squares, which leaves little to interpolate.
-        self._shares, self._norm = (FINE_SHARES, 1) if len(parts) <= 2 else (COARSE_SHARES, 2)
-        self._grid = compiled_look_up.binned(self._shares)
+        self._grid, self._norm = (FINE_GRID, 1) if len(parts) <= 2 else (COARSE_GRID, 2)
         #: Each shape's row, counted from 1.
-        self._slots = np.zeros((len(kinds), *[len(self._shares)] * (len(parts) - 1)), np.int32)
+        self._slots = np.zeros((len(kinds), *[self._grid.n_steps] * (len(parts) - 1)), np.int32)
         # For each shape: the errors at each score's p-value, the quantiles, and their log density.
         self._rows = np.empty((3, 0, ROW))
         self._guesses = np.empty((2, 0, compiled_look_up.N_BINS), np.int16)
@@ -136,7 +136,7 @@ class Table:
             return self._parts[kind, 0], 1.0
         if (before := (kind, *steps[:-1])) not in self._sums:
             self._sums[before] = self._sum(*before)
-        (earlier, norm), share = self._sums[before], self._shares[steps[-1]]
+        (earlier, norm), share = self._sums[before], self._grid.shares[steps[-1]]
         part = convolution.scaled(self._parts[kind, len(steps)], share)
         total = convolution.add((1 - abs(share)) * earlier, part)
         return total, float(np.linalg.norm([(1 - abs(share)) * norm, share], self._norm))
@@ -165,7 +165,7 @@ class _Laws:
 
     def __init__(self, table: Table, shift: Array, factors: Sequence[Array]) -> None:
         self.location, total = table._medians[0] + shift, table._widths[0]
-        self.scale, shares = total, table._shares
+        self.scale, grid = total, table._grid
         # The grid's shapes around each law, and the weights between them along each axis.
         corners, self.weights = [table._kind], []
         for factor, median, unit in zip(
@@ -175,11 +175,11 @@ class _Laws:
             total = total + np.abs(width)
             self.scale = total if table._norm == 1 else np.hypot(self.scale, width)
             share = np.nan_to_num(width / total)
-            step = compiled_look_up.steps_below(table._grid, share)
-            left, right = table._grid[0].take(step), table._grid[0][1:].take(step)
+            step = grid.steps_below(share)
+            left, right = grid.shares.take(step), grid.shares[1:].take(step)
             position = step + (share - left) / (right - left)
             step = position.astype(np.intp)
-            corners = [corner * len(shares) + step for corner in corners]
+            corners = [corner * grid.n_steps + step for corner in corners]
             if (between := position > step).any():
                 corners += [corner + between for corner in corners]
                 self.weights.append(position - step)

@@ -146,8 +146,10 @@ class BatchFunction:
 
 def evaluate(*outputs: TensorVariable) -> list[Array]:
     """The values of graphs that have no free inputs, without compiling them."""
-    function = BatchFunction([pt.dscalar()], [pt.as_tensor_variable(plain(out)) for out in outputs])
-    return [value[0] for value in function(np.zeros(1))]
+    graphs = [pt.as_tensor_variable(plain(output)) for output in outputs]
+    if all(isinstance(graph, Constant) for graph in graphs):
+        return [np.array(graph.data)[()] for graph in graphs]
+    return [value[0] for value in BatchFunction([pt.dscalar()], graphs)(np.zeros(1))]
 
 
 def _is_thread_safe(node: Apply) -> bool:

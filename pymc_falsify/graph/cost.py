@@ -27,7 +27,10 @@ from pymc_falsify.graph.space import Space
 
 
 class Fit(NamedTuple):
-    """The cost at some points. Features and slopes have one more axis."""
+    """The cost at some points. Features and slopes have one more axis.
+
+    For a sum of squares they are one and the same array, which saves differencing it twice.
+    """
 
     cost: Array
     features: Array

@@ -49,7 +49,9 @@ class Target:
         self._accuracy = pt.dscalar("accuracy")
         self._rng = random_generator_type("rng")
         self._particle = pt.dscalar("particle")
-        logps, located = _with_located_parameters(self.space)
+        # One at a time, since PyMC's joint density would rewrite the predictions away.
+        logps = [self.space.logps([rv])[0] for rv in model.observed_RVs]
+        located = _located_parameters(self.space)
         graph = self._rewired(logps + self.space.in_values(model.potentials) + located)
         split = len(graph.outputs) - len(located)
         logps, self._located = graph.outputs[:split], graph.outputs[split:]
@@ -206,30 +208,22 @@ class Target:
                 )
 
 
-def _with_located_parameters(space: Space) -> tuple[list[TensorVariable], list[TensorVariable]]:
-    """The observed variables' log densities, and those parameters that are predictions.
+def _located_parameters(space: Space) -> list[TensorVariable]:
+    """The likelihoods' parameters that are predictions.
 
-    A prediction has a value for each datum, or combines several free scalars. PyMC's joint density
-    would rewrite it away, so those densities are made directly.
+    A prediction has a value for each datum, or combines several free scalars.
     """
-    logps, located = {}, []
+    located = []
     for rv in space.model.observed_RVs:
-        op = rv.owner.op
+        op, shape = rv.owner.op, rv.type.broadcastable
         if isinstance(op, RandomVariable) and not isinstance(op, SimulatorRV):
-            logp = pm.logp(rv, space.model.rvs_to_values[rv], warn_rvs=False)
-            logp, *parameters = space.in_values([logp, *op.dist_params(rv.owner)])
-            if has_random_node([logp]):
-                continue  # The joint density names the stray variable.
-            logps[rv], shape = logp, rv.type.broadcastable
             located += [
                 p
-                for p in parameters
+                for p in space.in_values(list(op.dist_params(rv.owner)))
                 if (p.type.broadcastable == shape and not all(shape))
                 or (len(space.columns_of([p])) > 1 and p.ndim == rv.ndim)
             ]
-    others = [rv for rv in space.model.observed_RVs if rv not in logps]
-    logps.update(zip(others, space.logps(others), strict=True))
-    return [logps[rv] for rv in space.model.observed_RVs], located
+    return [p for p in located if not has_random_node([p])]
 
 
 def _with_emulator_error(piece: TensorVariable) -> TensorVariable:

@@ -194,7 +194,7 @@ def _measure(
     # The prior's survivors are independent draws of the answer, which need not be paid for twice.
     survives = final.contains(prior) & (not evaluator.target.is_weighted)
     survives &= evaluator.accuracy == accuracy
-    rest = replace(settings, draws=max(settings.draws - survives.sum() // settings.chains, 1))
+    rest = replace(settings, draws=max(settings.draws - int(survives.sum()) // settings.chains, 1))
     estimate, examples = measure(evaluator, final, seeds, modes, rest, last.log_evidence)
     if estimate is None:
         raise Unfinished(

@@ -3,7 +3,7 @@
 Lengths are in units of a parameter's prior spread, and costs are minus log likelihoods.
 """
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 
 @dataclass(frozen=True)
@@ -293,7 +293,7 @@ class Tuning:
     move_fit: FitTuning = FitTuning(2000, 100, 8, 0.05, 0.0, 0.08)
     importance_fit: FitTuning = FitTuning(3000, 400, 12, 0.25, 0.3, 0.04)
     #: Under a stochastic simulator, further components would follow its lucky draws.
-    noisy_fit: FitTuning = replace(importance_fit, effective_per_component=100.0)
+    noisy_fit: FitTuning = FitTuning(3000, 400, 12, 0.25, 0.3, 0.04, 100.0)
     #: For an ordinary fit, and a thorough one.
     max_components: tuple[int, int] = (12, 40)
     #: A component needs these points, and these for each entry of its covariance.

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from pymc_falsify.errors import compiled_look_up, tabulated
+from pymc_falsify.errors import tabulated
 from pymc_falsify.errors.convolution import SCORES
 
 UNIFORM = stats.norm.cdf(SCORES)
@@ -54,9 +54,10 @@ assert "numba" not in sys.modules
     subprocess.run([sys.executable, "-c", code], check=True)
 
 
-@pytest.mark.parametrize("shares", [tabulated.FINE_SHARES, tabulated.COARSE_SHARES])
-def test_the_bins_find_the_step_that_bisection_finds(shares):
+@pytest.mark.parametrize("grid", [tabulated.FINE_GRID, tabulated.COARSE_GRID])
+def test_the_bins_find_the_step_that_bisection_finds(grid):
+    shares = grid.shares[: grid.n_steps]
     beside = [np.nextafter(shares, end) for end in (-1, 1)]
     values = np.concatenate([shares, *beside, np.random.default_rng(0).uniform(-1, 1, 10_000)])
-    found = compiled_look_up.steps_below(compiled_look_up.binned(shares), values)
+    found = grid.steps_below(values)
     np.testing.assert_array_equal(found, np.searchsorted(shares, values, "right") - 1)

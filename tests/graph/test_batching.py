@@ -19,6 +19,24 @@ def test_invalid_parameters_affect_no_other_model():
     np.testing.assert_allclose(logp[[0, 2]], stats.norm.logpdf(1, 0, [1, 2]))
 
 
+@pytest.mark.parametrize("size", [None, (3, 2)])
+def test_half_normal_draws_are_scipys_own(size):
+    location, rng = pt.dscalar(), pt.random.type.random_generator_type()
+    draw = pt.random.basic.halfnormal.make_node(rng, size, location, [0.5, 2.0]).outputs[1]
+    locations = np.arange(4.0).reshape(4, *[1] * draw.ndim)
+    (found,) = BatchFunction([location], [draw], [rng])(locations.ravel(), np.random.default_rng(0))
+    expected = stats.halfnorm(locations, [0.5, 2]).rvs(
+        (4, *(size or [2])), np.random.default_rng(0)
+    )
+    np.testing.assert_allclose(found, expected)
+
+
+def test_a_stable_sort_keeps_the_order_of_ties():
+    x, values = pt.tensor(shape=(100,)), np.random.default_rng(0).integers(3, size=(5, 100))
+    (order,) = BatchFunction([x], [pt.argsort(x, kind="stable")])(values)
+    np.testing.assert_array_equal(order, np.argsort(values, kind="stable"))
+
+
 def test_blocks_and_threads_do_not_change_results():
     x = pt.tensor(shape=(500,))
     function = BatchFunction([x], [pt.exp(x).sum(), pt.constant([1.0, 2.0])])

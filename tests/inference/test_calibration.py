@@ -1,9 +1,11 @@
 """The reported standard errors are tested against evidences that are known exactly."""
 
 import numpy as np
+import pymc as pm
 import pytest
 from generated_problems import FIRST_UNSEEN, generated
-from known_problems import INDEX_MEANS, INDEX_PRIOR, PROBLEMS, normal_mass, sidak
+from known_problems import INDEX_MEANS, INDEX_PRIOR, PHI, PROBLEMS, normal_mass, sidak
+from scipy import stats
 
 import pymc_falsify as pf
 
@@ -36,6 +38,26 @@ def errors_in_standard_errors(name, seeds):
 @pytest.mark.parametrize("name", [name for name in PROBLEMS if name not in COSTLY])
 def test_evidence_is_within_five_standard_errors(name):
     assert errors_in_standard_errors(name, range(2)).max() <= 5
+
+
+@pytest.mark.parametrize("sigma", [0.1, 0.25, 1.0])
+def test_the_priors_survivors_count_towards_the_answer_without_biasing_it(sigma):
+    """These leave 2%, 12% and 88% of the prior."""
+    centre, n_runs = np.array([0.3, -0.6]), 30
+    with pm.Model() as model:
+        x = pm.Normal("x", shape=2)
+        pf.Unfalsified("y", x, pf.ErrorSidak(sigma, PHI), observed=centre)
+    truth = np.log(normal_mass(centre, sigma * sidak(2))).sum()
+    law = stats.truncnorm(*(centre[1] + side * sigma * sidak(2) for side in (-1, 1)))
+    runs = [pf.sample(model=model, random_seed=seed, progressbar=False) for seed in range(n_runs)]
+    found = [pf.evidence(idata) for idata in runs]
+    scores = np.array([(each.log_evidence - truth) / each.se for each in found])
+    assert abs(scores.mean()) < 4 / np.sqrt(n_runs)
+    assert abs(scores.std() - 1) < 4 / np.sqrt(2 * n_runs)
+    means = [float(idata.posterior["x"][..., 1].mean()) for idata in runs]
+    assert abs(np.mean(means) - law.mean()) < 4 * stats.sem(means)
+    if sigma == 1:
+        assert max(each.n_simulations for each in found) < 1.15 * 4000 / np.exp(truth)
 
 
 @pytest.mark.slow

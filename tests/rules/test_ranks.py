@@ -34,3 +34,14 @@ def test_a_prediction_that_is_not_finite_falsifies_its_model_alone(name, rule):
     table = np.full((6, 40), exact.median())
     table[1:, 7] = np.nan, -np.nan, np.inf, -np.inf, 1e300
     assert rule(make()).keeps(table, np.zeros(40)).tolist() == [True] + 5 * [False]
+
+
+@pytest.mark.parametrize("count", [1, 2, 64, 1000])
+def test_each_residual_gets_the_interval_of_its_rank(count):
+    """Among them are a perfect fit, an infinite miss, and two that agree to ten digits."""
+    residuals = np.random.default_rng(count).normal(size=(3, 4, count))
+    residuals[0, 0, 0], residuals[0, 1, 0] = 0, np.inf
+    residuals[1, :, 0] = residuals[1, :, -1] * (1 + 1e-10)
+    upper = pf.ErrorBH(1.0, 0.9).bounds(residuals, np.zeros(count))[1]
+    ranks = stats.rankdata(-np.abs(residuals), axis=-1)
+    np.testing.assert_allclose(upper, stats.norm.isf(0.1 * ranks / count / 2))

@@ -65,9 +65,9 @@ def prior_cost(space: Space, points: Array) -> Array:
 
 def prior_derivatives(space: Space, points: Array) -> tuple[Array, Array]:
     """The gradient of minus the log prior, and the positive part of its curvature's diagonal."""
-    lengths = probe_lengths(space, points, TUNING.probe_length)
     if space.is_flat:
-        return 0 * lengths, 0 * lengths
+        return (np.zeros((len(points), np.count_nonzero(~space.is_integer))),) * 2
+    lengths = probe_lengths(space, points, TUNING.probe_length)
     steps = lengths[..., None] * np.eye(lengths.shape[1])
     costs = prior_cost(space, moved(space, points, np.hstack([0 * steps[:, :1], steps, 2 * steps])))
     once, twice = np.hsplit(costs[:, 1:] - costs[:, :1], 2)
@@ -95,22 +95,21 @@ def bounded_step(curvatures: Array, gradients: Array, lower: Array, upper: Array
     steps = np.zeros(curvatures.shape[:-1])
     best, lowest = steps, np.zeros(steps.shape[:-1])
     held = (np.where(gradients > 0, -lower, upper) < TUNING.on_bound) & (steps == 0)
-    for _ in range(TUNING.active_set_rounds):
+    for index in range(TUNING.active_set_rounds):
         systems = np.where(held[..., None], identity, curvatures)
         free = np.linalg.solve(systems, np.where(held, steps, -gradients)[..., None])[..., 0]
-        clipped = np.clip(free, lower, upper)
+        clipped = np.minimum(np.maximum(free, lower), upper)
         crossed = (clipped != free) & ~held
+        if not (index or crossed.any()):
+            return clipped
         with np.errstate(all="ignore"):
             shares = np.where(crossed, (clipped - steps) / (free - steps), 1)
         first = shares.min(axis=-1, keepdims=True)
         # Going as far as the first bound always descends. Clipping all at once may do better.
-        shortened = steps + first * (free - steps)
-        values = [
-            (((curvatures @ each[..., None])[..., 0] / 2 + gradients) * each).sum(axis=-1)
-            for each in (clipped, shortened)
-        ]
+        both = np.array([clipped, steps + first * (free - steps)])
+        values = np.vecdot(np.matvec(curvatures, both) / 2 + gradients, both)
         clips = (values[0] <= values[1])[..., None]
-        steps, value = np.where(clips, clipped, shortened), np.minimum(*values)
+        steps, value = np.where(clips, *both), np.minimum(*values)
         best, lowest = np.where((value < lowest)[..., None], steps, best), np.fmin(value, lowest)
         if not crossed.any():
             break

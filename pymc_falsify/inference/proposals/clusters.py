@@ -35,7 +35,7 @@ def fit_components(
         inverses = np.tril(np.linalg.inv(factors))
         fitted = Ellipsoids(shares, means, factors, inverses, np.full(len(shares), degrees))
         if iteration < tuning.iterations - 1:
-            maps = np.concatenate([inverses, -inverses @ means[..., None]], axis=2)
+            maps = fitted.whitening(0.0)
             distances = ((maps.mT @ maps)[:, i, j] * (2 - (i == j))) @ products
             mass = fitted.log_densities(distances)
             mass -= mass.max(axis=0)

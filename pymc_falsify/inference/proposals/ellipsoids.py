@@ -54,7 +54,7 @@ class Ellipsoids:
 
     def distances(self, points: Array) -> Array:
         """Squared Mahalanobis distances, a row for each component."""
-        centre, maps = self._whitening
+        centre, maps = self.means[0], self._stacked_whitening
         distances, columns = np.empty((len(self), len(points))), np.ones((len(maps.T), len(points)))
         np.subtract(points.T, centre[:, None], out=columns[:-1])
         rows = max(256, BLOCK_ELEMENTS // max(self.means.size, 1))
@@ -64,12 +64,14 @@ class Ellipsoids:
             np.einsum("kdn,kdn->kn", whitened, whitened, out=distances[:, block])
         return distances
 
-    @cached_property
-    def _whitening(self) -> tuple[Array, Array]:
-        """A centre, and one matrix for all components that acts on offsets from it and on a 1."""
-        centre = self.means[0]
+    def whitening(self, centre: Array | float) -> Array:
+        """Each component's matrix, which acts on a point's offsets from `centre` and on a 1."""
         shifts = self.inverses @ (centre - self.means)[..., None]
-        return centre, np.concatenate([self.inverses, shifts], axis=2).reshape(self.means.size, -1)
+        return np.concatenate([self.inverses, shifts], axis=2)
+
+    @cached_property
+    def _stacked_whitening(self) -> Array:
+        return self.whitening(self.means[0]).reshape(self.means.size, -1)
 
     def log_densities(self, distances: Array) -> Array:
         """Each component's weighted density, given its `distances`."""

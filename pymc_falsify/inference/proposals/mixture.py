@@ -13,7 +13,8 @@ from pymc_falsify.inference.proposals.transforms import Chain
 from pymc_falsify.threads import thread_map
 from pymc_falsify.weights import log_sum
 
-#: Points times components in a block of densities, which then stays in cache.
+#: Points times components in a block of densities, which then stays in cache. Distances need a
+#: number for each dimension too, but blocks that small would not repay their transforms.
 BLOCK_ELEMENTS = 2**16
 
 
