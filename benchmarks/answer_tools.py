@@ -230,10 +230,11 @@ TOOLS = {
 if __name__ == "__main__":
     name, family, seed, launched, n_runs = sys.argv[1:]
     logging.getLogger("pymc").setLevel(logging.ERROR)
-    run, figures = TOOLS[name](FAMILIES[family](int(seed))), {}
+    run, figures, durations = TOOLS[name](FAMILIES[family](int(seed))), {}, []
     for _ in range(int(n_runs)):
         start = time.time()
         log_evidence, simulations, *notes = run(int(seed))
+        durations.append(time.time() - start)
         figures.setdefault("whole process, s", time.time() - float(launched))
-        figures |= {"compiled, s": time.time() - start, **(notes[0] if notes else {})}
+    figures |= {"compiled, s": np.median(durations[1:] or durations), **(notes[0] if notes else {})}
     print(json.dumps({**figures, "log_evidence": log_evidence, "simulations": simulations}))

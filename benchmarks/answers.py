@@ -26,7 +26,7 @@ COMPILE_EARLY = ("nautilus", "pyABC, f_ES", "ours, opaque")
 def seeds_of(name):
     """The peers take a hundred times as long as we do, and the slowest get only one."""
     if name.startswith("ours"):
-        return SEEDS[:3] if "Simulator" in name else SEEDS
+        return SEEDS
     return SEEDS[:1] if name in COMPILE_EARLY else SEEDS[:2]
 
 
@@ -49,6 +49,8 @@ def launch(name, family, seed, caches, n_runs, baseline):
 def rows(name, family):
     """Each launch's label, seed and figures. Our versions take turns, to meet the same noise."""
     ours, late = name.startswith("ours"), name not in COMPILE_EARLY
+    # One timing of under a second is too noisy to compare two versions by.
+    n_runs = 1 + late * (3 if ours else 1)
     labels = {False: name} | ({True: f"{BASELINE}, {name}"} if ours and late else {})
     with tempfile.TemporaryDirectory() as folder:
         for seed in seeds_of(name):
@@ -57,7 +59,7 @@ def rows(name, family):
                 if late and (ours or seed == 0):
                     cold = launch(name, family, seed, caches, 1, baseline)
                     yield label, seed, {"first launch, s": cold["whole process, s"]}
-                yield label, seed, launch(name, family, seed, caches, 1 + late, baseline)
+                yield label, seed, launch(name, family, seed, caches, n_runs, baseline)
 
 
 def figures(names=tuple(TOOLS)):

@@ -177,7 +177,7 @@ def measures():
         "build a model, s": timed(lambda: rule, lambda rule, seed: oscillator(rule)),
         **{f"sample, {name}, s": timed(partial(oscillator, r)) for name, r in rules.items()},
         "sample, ErrorSidak as a Potential, s": timed(lambda: oscillator(rule, as_potential=True)),
-        "sample, ten times the draws, s": timed(lambda: model, partial(sample, draws=10_000), 3),
+        "sample, ten times the draws, s": timed(lambda: model, partial(sample, draws=10_000), 7),
         "sample_smc with pf.SMC, s": timed(lambda: model, sample_smc),
         "sample_rejection of 100,000, s": timed(
             lambda: model, lambda model, seed: pf.sample_rejection(1e5, model=model, **QUIET)
@@ -195,7 +195,7 @@ def measures():
         "sample, 50 parameters, s": timed(partial(regression, 50), n_seeds=5),
         **{
             f"sample, {n:,} measurements, s": timed(partial(decay, n), n_seeds=n_seeds)
-            for n, n_seeds in ((100, 7), (1000, 7), (10_000, 7), (100_000, FEW_SEEDS))
+            for n, n_seeds in ((100, 11), (1000, 11), (10_000, 11), (100_000, FEW_SEEDS))
         },
         "sample, 100,000 measurements, peak GB": (partial(in_fresh_process, PEAK_MEMORY), 1),
         "memory growth over fifty runs, MB": (
@@ -214,7 +214,7 @@ def measures():
             f"falsify a million runs, {name}, {law}, s": timed(
                 lambda name=name, law=law: (*table(10**6, 100), getattr(pf, name)(LAWS[law]())),
                 lambda arguments, seed: pf.falsify(*arguments),
-                FEW_SEEDS,
+                5,
             )
             for name, law in (
                 ("ErrorSidak", "Gaussian"),

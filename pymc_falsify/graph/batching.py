@@ -99,8 +99,8 @@ class BatchFunction:
         width = max(self._width, *(math.prod(np.shape(array)[1:]) for array in batched))
         rows = max(1, BLOCK_ELEMENTS // width)
         if self._simulates:
-            rows = int(
-                np.clip(rows - rows % MIN_SIMULATED_ROWS, MIN_SIMULATED_ROWS, MAX_SIMULATED_ROWS)
+            rows = min(
+                max(rows - rows % MIN_SIMULATED_ROWS, MIN_SIMULATED_ROWS), MAX_SIMULATED_ROWS
             )
         if self._whole or n_models <= rows:
             return [np.array(output) for output in self._run(batched, shared)]

@@ -93,7 +93,7 @@ class Cost:
         residuals = features[:, : self.n_residuals]
         slopes = np.hstack([residuals, *parts[n_features:]]) if self._n_slopes else features
         with np.errstate(all="ignore"):
-            cost = outer + np.einsum("nm,nm->n", residuals, residuals) / 2
+            cost = outer + np.vecdot(residuals, residuals) / 2
         return Fit(np.where(np.isfinite(cost), cost, np.inf), features, slopes)
 
 

@@ -25,9 +25,8 @@ def test_half_normal_draws_are_scipys_own(size):
     draw = pt.random.basic.halfnormal.make_node(rng, size, location, [0.5, 2.0]).outputs[1]
     locations = np.arange(4.0).reshape(4, *[1] * draw.ndim)
     (found,) = BatchFunction([location], [draw], [rng])(locations.ravel(), np.random.default_rng(0))
-    expected = stats.halfnorm(locations, [0.5, 2]).rvs(
-        (4, *(size or [2])), np.random.default_rng(0)
-    )
+    law = stats.halfnorm(locations, [0.5, 2])
+    expected = law.rvs((4, *(size or [2])), np.random.default_rng(0))
     np.testing.assert_allclose(found, expected)
 
 

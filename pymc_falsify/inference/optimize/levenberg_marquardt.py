@@ -89,7 +89,7 @@ def linearise(
     target = evaluator.target
     length = TUNING.noisy_probe_length if target.is_stochastic else TUNING.probe_length
     lengths = steps.probe_lengths(target.space, points, length)[..., None]
-    offsets = np.insert(lengths * np.eye(lengths.shape[1]), 0, 0, axis=1)
+    offsets = lengths.mT * np.eye(lengths.shape[1] + 1)[:, 1:]
     fits = objective(evaluator.fits(steps.moved(target.space, points, offsets), seed))
 
     def derivatives(values: Array) -> Array:
@@ -145,7 +145,8 @@ def _iterate(
     )
     # Where the cost is straight, the gradient alone limits the step.
     scale = np.maximum(scale, np.abs(gradient)) + 1e-100
-    dampings = np.insert(damping[:, None] * TUNING.damping_trials, 0, 1e-12, axis=1)
+    dampings = damping[:, None] * (0, *TUNING.damping_trials)
+    dampings[:, 0] = 1e-12
     diagonal = dampings[..., None] * scale[:, None]
     if with_prior:
         prior_gradient, prior_curvature = steps.prior_derivatives(space, points)
@@ -173,10 +174,8 @@ def _iterate(
     # The undamped step leaves the floor of a curved valley. A second from there returns to it.
     long = slice(1)
     before = Fit(*(part[tried, None] for part in here))
-    remaining = fits.slopes[:, long] - before.slopes
-    remaining = np.nan_to_num(
-        gradient[tried, None] + remaining @ jacobian[tried].mT, posinf=0, neginf=0
-    )
+    remaining = gradient[tried, None] + (fits.slopes[:, long] - before.slopes) @ jacobian[tried].mT
+    remaining[~np.isfinite(remaining)] = 0
     ends = (end[tried, long] - moves[tried, long] for end in (lower, upper))
     corrected = moves[tried, long] + steps.bounded_step(systems[tried, long], remaining, *ends)
     corrected = steps.moved(space, points[tried], corrected)
