@@ -1,5 +1,7 @@
 """The evidence of a level from rough seeds: by importance sampling, or else by replicates."""
 
+from dataclasses import replace
+
 from pymc_falsify.graph.particles import Particles
 from pymc_falsify.inference.estimate import Estimate
 from pymc_falsify.inference.evaluator import Evaluator
@@ -16,11 +18,32 @@ def measure(
     evaluator: Evaluator,
     level: Level,
     seeds: Particles,
+    prior: Particles,
     modes: Modes,
     settings: Settings,
     log_evidence: float,
 ) -> tuple[Estimate | None, Particles]:
-    """An estimate, unless none can be trusted, and some of its proposal's draws."""
+    """An estimate, unless none can be trusted, and some of its proposal's draws.
+
+    The `prior` draws must have been solved at the present accuracy.
+    """
+    # The prior's survivors are independent draws of the answer, which need not be paid for twice.
+    survives = level.contains(prior) & (not evaluator.target.is_weighted)
+    rest = replace(settings, draws=max(settings.draws - int(survives.sum()) // settings.chains, 1))
+    estimate, examples = _from_proposals(evaluator, level, seeds, modes, rest, log_evidence)
+    if estimate is not None and survives.any():
+        estimate = estimate.with_prior_draws(prior, survives)
+    return estimate, examples
+
+
+def _from_proposals(
+    evaluator: Evaluator,
+    level: Level,
+    seeds: Particles,
+    modes: Modes,
+    settings: Settings,
+    log_evidence: float,
+) -> tuple[Estimate | None, Particles]:
     size, replicated = 2 * settings.particles, None
     for attempt in range(TUNING.replicate_attempts):
         # Replicates are well mixed already, so adapting further to them gains little.

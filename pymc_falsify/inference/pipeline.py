@@ -5,7 +5,7 @@ alone, so a checkpoint resumes by replaying it.
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 
 import numpy as np
 
@@ -103,7 +103,8 @@ def infer(evaluator: Evaluator, settings: Settings, history: History) -> Outcome
         _confirm_falsified(evaluator)
     history.stage = "thresholds"
     stricter = estimate.resampled(size, evaluator.rng) if estimate else evaluator.closest
-    path = measure_thresholds(evaluator, settings.thresholds, levels, modes, stricter, size)
+    prior = prior if evaluator.accuracy == accuracy else prior[:0]
+    path = measure_thresholds(evaluator, settings.thresholds, levels, modes, stricter, prior, size)
     history.stage = "done" if estimate else "falsified"
     return Outcome(estimate, path)
 
@@ -191,17 +192,14 @@ def _measure(
     if earlier is not None:
         seeds = Particles.join([seeds, earlier.resampled(len(seeds), evaluator.rng)])
     seeds = Particles.join([seeds, perturbed_fits(evaluator, modes, final, seeds)])
-    # The prior's survivors are independent draws of the answer, which need not be paid for twice.
-    survives = final.contains(prior) & (not evaluator.target.is_weighted)
-    survives &= evaluator.accuracy == accuracy
-    rest = replace(settings, draws=max(settings.draws - int(survives.sum()) // settings.chains, 1))
-    estimate, examples = measure(evaluator, final, seeds, modes, rest, last.log_evidence)
+    prior = prior if evaluator.accuracy == accuracy else prior[:0]
+    estimate, examples = measure(evaluator, final, seeds, prior, modes, settings, last.log_evidence)
     if estimate is None:
         raise Unfinished(
             "No proposal fits the posterior, and independent populations give evidences that "
             "cannot be reconciled. Narrow the priors, use fewer parameters, or pass more particles."
         )
-    return estimate.with_prior_draws(prior, survives) if survives.any() else estimate, examples
+    return estimate, examples
 
 
 def _beats_the_optimiser(

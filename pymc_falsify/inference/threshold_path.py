@@ -24,6 +24,7 @@ def measure_thresholds(
     levels: list[Population],
     modes: Modes,
     stricter: Particles,
+    prior: Particles,
     size: int,
 ) -> list[tuple[float, float, float]]:
     """Each of the `settings`, strictest first, with its log evidence and standard error."""
@@ -44,7 +45,7 @@ def measure_thresholds(
         else:
             rows.append((setting, -np.inf, 0.0))
             continue
-        found = measure(evaluator, level, seeds, modes, rough, known)[0]
+        found = measure(evaluator, level, seeds, prior, modes, rough, known)[0]
         if found is None:
             rows.append((setting, np.nan, np.nan))
             continue
