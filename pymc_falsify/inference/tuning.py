@@ -109,6 +109,8 @@ class Tuning:
     noisy_probe_length: float = 0.02
     #: Under noise a descent never settles, so it ends after the steps that a smooth one needs.
     noisy_iterations: int = 12
+    #: A step has only followed the noise if it gains under so many times what new noise changed.
+    noisy_gain: float = 3.0
     #: A descent from the prior starts cautiously, and one from near an optimum does not.
     first_damping: float = 0.1
     near_damping: float = 1e-5

@@ -136,6 +136,9 @@ def _iterate(
     gradient[~usable] = curvature[~usable] = 0
     if not cost.is_least_squares:
         curvature = steps.positive(curvature)
+    # The last step ended at these points, so only a simulator's noise changes their costs.
+    noise = np.nan_to_num(np.abs(here.cost - optima.costs[rows]), posinf=0)
+    noise *= TUNING.noisy_gain * evaluator.target.is_stochastic
     optima.costs[rows] = np.where(usable, here.cost, np.inf)
     optima.gradients[rows], optima.curvatures[rows] = gradient, curvature
 
@@ -200,7 +203,7 @@ def _iterate(
     taken = np.hstack([dampings[:, 1:2], dampings[:, 1:], dampings[:, 1:2]])[best]
     damping[tried] = np.where(gain > 0, taken, dampings[:, -1] / TUNING.damping_trials[0])
     height = here.cost[tried] - optima.costs.min() + TUNING.cost_scale
-    slow = whole[tried] & (gain < TUNING.least_progress * height)
+    slow = whole[tried] & (gain < TUNING.least_progress * height + noise[tried])
     progress[tried] = np.minimum(progress[tried], np.where(slow, -1, 1))
     progress[tried] -= np.where(np.abs(gain - promise[tried] / 2) < goal.slack, np.inf, 0)
     return np.clip(damping, 1e-12, 1e6), progress
