@@ -1,4 +1,4 @@
-"""Every benchmark in one run: `make bench`. It takes about an hour.
+"""Every benchmark in one run: `make bench`. It takes 60 to 90 minutes.
 
 python benchmarks/run.py [MODULE ...]
 
