@@ -28,7 +28,7 @@ _NUMPY_EQUIVALENTS: dict[type, Callable[..., Any]] = {
     ps.Add: lambda *terms: reduce(np.add, terms),
     ps.Mul: lambda *factors: reduce(np.multiply, factors),
 }
-# It sorts a batch of vectors one row at a time.
+# PyTensor sorts a batch of vectors one row at a time.
 _SORTS: dict[type, Callable[..., Array]] = {SortOp: np.sort, ArgSortOp: np.argsort}
 
 
