@@ -46,7 +46,8 @@ def by_rank(residuals: Residuals, values: Graph) -> Graph:
 def _rising_order(sizes: Array) -> Array:
     """As `argsort`, at a fraction of its cost: each size is sorted with its index as its last bits.
 
-    Sizes that agree in all their other bits, which is to about twelve digits, keep their order.
+    Sizes that agree in all their other bits keep their order. That is to about twelve digits among
+    a thousand sizes, and nine among a million.
     """
     count = sizes.shape[-1]
     last_bits = 2 ** count.bit_length() - 1
